@@ -1,0 +1,1 @@
+"""Deep-learning primitives whose kernels are generated at run time."""

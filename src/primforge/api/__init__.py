@@ -1,0 +1,1 @@
+"""Functions, classes, tensors and the caches behind them."""

@@ -1,0 +1,1 @@
+"""Types, layouts, descriptions, errors and settings: the words that every layer shares."""

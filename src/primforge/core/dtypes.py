@@ -1,0 +1,137 @@
+"""The table of element types. Conversions are derived from a row, so a new type is one line."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from primforge.core.errors import InvalidArgument, unknown_name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    """One element type. Rows are compared by identity."""
+
+    name: str
+    kind: Literal["float", "signed", "unsigned", "boolean", "pointer"]
+    bits: int
+    scalar: Any
+    """The NumPy or ml_dtypes class of one element."""
+    exponent_bits: int = 0
+    specials: Literal["ieee", "nan", "none"] = "none"
+    """`ieee`: infinities and NaNs at the top exponent. `nan`: only all ones is NaN."""
+    has_sign: bool = True
+    unpacked: bool = False
+    """A sub-byte type that lies one to a byte, as in an ml_dtypes array."""
+
+    def __repr__(self) -> str:
+        return self.name + "_unpacked" * self.unpacked
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(self.scalar)
+
+    @cached_property
+    def storage_bits(self) -> int:
+        return 8 if self.unpacked else self.bits
+
+    @cached_property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def mantissa_bits(self) -> int:
+        return self.bits - self.exponent_bits - self.has_sign
+
+    @property
+    def lowest(self) -> int:
+        """The smallest value of an integer or boolean type."""
+        return -(1 << self.bits - 1) if self.kind == "signed" else 0
+
+    @property
+    def highest(self) -> int:
+        """The largest value of an integer or boolean type."""
+        return 1 if self.kind == "boolean" else (1 << self.bits - (self.kind == "signed")) - 1
+
+    def bytes_for(self, count: int) -> int:
+        return (count * self.storage_bits + 7) // 8
+
+
+F64 = DType("f64", "float", 64, np.float64, 11, "ieee")
+F32 = DType("f32", "float", 32, np.float32, 8, "ieee")
+F16 = DType("f16", "float", 16, np.float16, 5, "ieee")
+BF16 = DType("bf16", "float", 16, ml_dtypes.bfloat16, 8, "ieee")
+F8_E4M3 = DType("f8_e4m3", "float", 8, ml_dtypes.float8_e4m3fn, 4, "nan")
+F8_E5M2 = DType("f8_e5m2", "float", 8, ml_dtypes.float8_e5m2, 5, "ieee")
+F4_E2M1 = DType("f4_e2m1", "float", 4, ml_dtypes.float4_e2m1fn, 2)
+E8M0 = DType("e8m0", "float", 8, ml_dtypes.float8_e8m0fnu, 8, "nan", has_sign=False)
+S64 = DType("s64", "signed", 64, np.int64)
+S32 = DType("s32", "signed", 32, np.int32)
+S16 = DType("s16", "signed", 16, np.int16)
+S8 = DType("s8", "signed", 8, np.int8)
+S4 = DType("s4", "signed", 4, ml_dtypes.int4)
+U64 = DType("u64", "unsigned", 64, np.uint64)
+U32 = DType("u32", "unsigned", 32, np.uint32)
+U16 = DType("u16", "unsigned", 16, np.uint16)
+U8 = DType("u8", "unsigned", 8, np.uint8)
+U4 = DType("u4", "unsigned", 4, ml_dtypes.uint4)
+BOOLEAN = DType("boolean", "boolean", 8, np.bool_)
+
+DTYPES = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
+
+# Only kernels hold addresses, so this row is not in the table of element types.
+POINTER = DType("pointer", "pointer", 64, np.uint64)
+
+# Kernels read ml_dtypes' one-to-a-byte arrays where they lie, through these twins.
+_UNPACKED = {row: replace(row, unpacked=True) for row in DTYPES.values() if row.bits < 8}
+_BY_NUMPY_NAME = {row.numpy.name: row for row in DTYPES.values()}
+
+
+def signed(bits: int) -> DType:
+    return DTYPES[f"s{bits}"]
+
+
+def unsigned(bits: int) -> DType:
+    return DTYPES[f"u{bits}"]
+
+
+def packed(dtype: DType) -> DType:
+    """The type as users name it: sub-byte elements share their bytes."""
+    return DTYPES[dtype.name]
+
+
+def unpacked(dtype: DType) -> DType:
+    """The type as a NumPy array stores it: at least a byte an element."""
+    return _UNPACKED.get(dtype, dtype)
+
+
+def parse_dtype(given: object, argument: str = "dtype") -> DType:
+    """The row for one of our names, or for a NumPy, ml_dtypes, JAX or PyTorch type."""
+    if isinstance(given, DType):
+        return given
+    if isinstance(given, str):
+        # np.dtype is not asked: it reads "u8" as eight bytes and "f16" as sixteen.
+        found = DTYPES.get(given) or _BY_NUMPY_NAME.get(given)
+    elif type(given).__module__ == "torch":
+        found = _BY_NUMPY_NAME.get(str(given).removeprefix("torch."))
+    else:
+        try:
+            found = None if given is None else _BY_NUMPY_NAME.get(np.dtype(given).name)  # type: ignore[call-overload]
+        except (TypeError, ValueError):
+            found = None
+    if found is not None:
+        return found
+    if isinstance(given, str):
+        raise unknown_name(argument, given, DTYPES)
+    raise InvalidArgument(
+        f"{argument} is {given!r}: the element types are {', '.join(DTYPES)}. "
+        "Convert the data to one of them."
+    )

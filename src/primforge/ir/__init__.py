@@ -1,0 +1,1 @@
+"""What to compute (`expr`, `stage`) and how (`kernel`, `launch`), with no target in sight."""

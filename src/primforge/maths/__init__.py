@@ -1,0 +1,1 @@
+"""Scalar maths on `Expr`, written once for every engine and vector width."""

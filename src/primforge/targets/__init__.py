@@ -1,0 +1,1 @@
+"""Targets: each a table of capabilities, an emitter and a runtime."""

@@ -1,0 +1,1 @@
+"""The CPU target: LLVM for code, and a generated runner for threads."""
