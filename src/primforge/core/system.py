@@ -1,0 +1,102 @@
+"""Everything that depends on the operating system. Each Linux answer has a portable stand-in."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import os
+import platform
+import stat
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+IS_LINUX = sys.platform == "linux"
+"""Tests clear this, to run the stand-ins."""
+
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except (OSError, UnicodeError):
+        return ""
+
+
+def _cgroup_cores() -> float:
+    """The tightest CPU quota on this process's control group or on any above it."""
+    groups = {Path()}
+    for line in _read(_CGROUP_MEMBERSHIP).splitlines():
+        group = Path(line.split(":", 2)[-1].lstrip("/"))
+        groups.update([group, *group.parents])
+    quotas = [math.inf]
+    for group in groups:
+        first_version = _CGROUP_ROOT / "cpu" / group
+        words = _read(_CGROUP_ROOT / group / "cpu.max").split() or [
+            _read(first_version / "cpu.cfs_quota_us"),
+            _read(first_version / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas)
+
+
+def usable_cores() -> int:
+    if not IS_LINUX:
+        return os.cpu_count() or 1
+    return math.ceil(min(len(os.sched_getaffinity(0)), _cgroup_cores()))
+
+
+def cache_bytes(level: int) -> int | None:
+    """The size of one core's data cache, where the system tells."""
+    if IS_LINUX:
+        for entry in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+            size = _read(entry / "size").removesuffix("K")
+            holds_data = _read(entry / "type") != "Instruction"
+            if _read(entry / "level") == str(level) and holds_data and size.isdigit():
+                return int(size) << 10 or None
+    return None
+
+
+def processor_name() -> str:
+    if IS_LINUX:
+        for line in _read(Path("/proc/cpuinfo")).splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def is_private(directory: Path) -> bool:
+    """Whether only this user can write there. Windows has no such bits, but private profiles."""
+    if not hasattr(os, "geteuid"):
+        return True
+    status = directory.stat()
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
+
+
+def yield_function() -> int:
+    """The address of the C function that offers this core to another thread."""
+    name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+    return ctypes.cast(getattr(_c_library(), name), ctypes.c_void_p).value or 0
+
+
+def around_fork(
+    before: Callable[[], object] = lambda: None,
+    in_parent: Callable[[], object] = lambda: None,
+    in_child: Callable[[], object] = lambda: None,
+) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)

@@ -1,0 +1,26 @@
+"""What a schedule may know of a processor. It is plain data, so schedules import no target."""
+
+from dataclasses import dataclass
+
+from primforge.core.dtypes import DType
+
+
+@dataclass(frozen=True, eq=False)
+class Capabilities:
+    """One instruction set on one machine. Compared by identity, as kernel caches hash it often."""
+
+    name: str
+    vector_bytes: int
+    registers: int
+    fuses_multiply_add: bool
+    converts_half: bool
+    masked_load_bits: tuple[int, ...] = ()
+    """The element widths that have a fast masked load. Other tails are read in pieces."""
+    masked_store_bits: tuple[int, ...] = ()
+    level1_bytes: int = 32 << 10
+    level2_bytes: int = 1 << 20
+    cores: int = 1
+    """Only ever decides how finely work is cut into tasks, never the order of a sum."""
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes * 8 // dtype.bits

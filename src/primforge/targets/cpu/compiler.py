@@ -1,0 +1,122 @@
+"""From kernel IR to machine code in this process, by way of the disk cache."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from primforge.core import system
+from primforge.ir.kernel import Function
+from primforge.targets.cpu.emitter import emit
+from primforge.targets.cpu.instruction_sets import InstructionSet
+from primforge.targets.disk_cache import DiskCache
+
+
+@dataclass
+class Statistics:
+    compiled: int = 0
+    read_from_disk: int = 0
+
+
+statistics = Statistics()
+
+# Every call into LLVM holds this, so that a child of `fork` never inherits LLVM in mid-change.
+_lock = threading.RLock()
+system.around_fork(_lock.acquire, _lock.release, _lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+_library_numbers = itertools.count()
+_unused_libraries: list[Any] = []
+
+
+class Code:
+    """Loaded machine code. It is unloaded some time after the last reference to this goes."""
+
+    def __init__(self, library: Any) -> None:
+        self._library = library
+
+    def address(self, function: str) -> int:
+        return int(self._library[function])
+
+    def __del__(self, unused: list[Any] = _unused_libraries) -> None:
+        # The collector can run anywhere, even inside LLVM, so the next load does the unloading.
+        unused.append(self._library)
+
+
+@functools.cache
+def _llvm() -> Any:
+    from llvmlite import binding  # Loading LLVM takes longer than importing NumPy.
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    return binding
+
+
+@functools.cache
+def _machine(row: InstructionSet) -> Any:
+    target = _llvm().Target.from_triple(_llvm().get_process_triple())
+    features = ",".join(f"+{feature}" for feature in row.features)
+    return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    # JITLink keeps an object's code and constants together, which the small code model needs.
+    return _llvm().create_lljit_compiler(use_jit_link=True)
+
+
+@functools.cache
+def disk_cache() -> DiskCache:
+    return DiskCache()
+
+
+def llvm_text(functions: Sequence[Function], row: InstructionSet) -> str:
+    bits = str(row.capabilities.vector_bytes * 8)
+    attributes = {"min-legal-vector-width": bits, "prefer-vector-width": bits}
+    return emit(functions, row.architecture, attributes)
+
+
+def _translate(text: str, row: InstructionSet, *, to_assembly: bool) -> Any:
+    llvm, machine = _llvm(), _machine(row)
+    # A context keeps every constant and type that it ever saw, so each module gets its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        return machine.emit_assembly(module) if to_assembly else machine.emit_object(module)
+
+
+def assembly(functions: Sequence[Function], row: InstructionSet) -> str:
+    with _lock:
+        return str(_translate(llvm_text(functions, row), row, to_assembly=True))
+
+
+def load(
+    functions: Sequence[Function], row: InstructionSet, imports: Mapping[str, int] | None = None
+) -> Code:
+    """Compile `functions`, or find them on disk, and link them against `imports`."""
+    text = llvm_text(functions, row)
+    with _lock:
+        llvm = _llvm()
+        # The text is all that our generators contribute, so no change to them can go unnoticed.
+        origin = (llvm.llvm_version_info, llvm.get_process_triple(), row.features, text)
+        key = hashlib.sha256(repr(origin).encode()).hexdigest()[:40]
+        image = disk_cache().read(key)
+        if image is None:
+            image = _translate(text, row, to_assembly=False)
+            disk_cache().write(key, image)
+            statistics.compiled += 1
+        else:
+            statistics.read_from_disk += 1
+        while _unused_libraries:
+            _unused_libraries.pop().close()
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
+        for function in functions:
+            builder.export_symbol(function.name)
+        return Code(builder.link(_linker(), f"primforge{next(_library_numbers)}"))

@@ -1,0 +1,97 @@
+"""Compiled code on disk, so that a second process compiles nothing.
+
+The files are executed, so the directory must be private, and each file is written atomically and
+carries a checksum. The cache is disposable: any failure here costs a compilation and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from primforge.core import settings, system
+
+_SUFFIX = ".kernel"
+_PARTIAL = ".partial"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+class DiskCache:
+    def __init__(self) -> None:
+        self.directory = settings.cache_directory()
+        self.limit = settings.cache_bytes()
+        self._room = 0
+        """What may still be written before the directory is measured again."""
+
+    def problem(self) -> str | None:
+        """Why the cache is not used, if it is not."""
+        if self.limit == 0:
+            return "PRIMFORGE_CACHE_BYTES is 0"
+        try:
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            private = system.is_private(self.directory)
+        except OSError as error:
+            return f"the directory cannot be made ({error.strerror})"
+        return None if private else "other users can write to the directory"
+
+    def entries(self) -> list[tuple[float, int, Path]]:
+        """The time of last use, size and path of each file of ours, oldest first."""
+        found = []
+        with contextlib.suppress(OSError):
+            for path in self.directory.iterdir():
+                if path.suffix in (_SUFFIX, _PARTIAL):
+                    with contextlib.suppress(OSError):
+                        status = path.stat()
+                        found.append((status.st_mtime, status.st_size, path))
+        return sorted(found)
+
+    def read(self, key: str) -> bytes | None:
+        if self.problem():
+            return None
+        path = self.directory / (key + _SUFFIX)
+        try:
+            content = path.read_bytes()
+        except OSError:
+            return None
+        code = content[_CHECKSUM_BYTES:]
+        if content[:_CHECKSUM_BYTES] != _checksum(key, code):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return code
+
+    def write(self, key: str, code: bytes) -> None:
+        content = _checksum(key, code) + code
+        if self.problem() or len(content) > self.limit:
+            return
+        if len(content) > self._room:
+            self._make_room(len(content))
+        self._room -= len(content)
+        with contextlib.suppress(OSError):
+            handle, partial = tempfile.mkstemp(_PARTIAL, dir=self.directory)
+            try:
+                with os.fdopen(handle, "wb") as file:
+                    file.write(content)
+                os.replace(partial, self.directory / (key + _SUFFIX))
+            finally:
+                Path(partial).unlink(missing_ok=True)
+
+    def _make_room(self, needed: int) -> None:
+        # Listing the directory on every write would be quadratic. A sixteenth at a time also
+        # bounds how far processes that write at once can overshoot the limit.
+        self._room = max(needed, self.limit // 16)
+        entries = self.entries()
+        excess = sum(size for _, size, _ in entries) + self._room - self.limit
+        for _, size, path in entries:
+            if excess <= 0:
+                break
+            with contextlib.suppress(OSError):
+                path.unlink()
+            excess -= size
