@@ -190,7 +190,7 @@ def _encode_float(value: Expr, dtype: DType, converts_half: bool) -> Expr:
 
 
 def _nearest_code(magnitude: Expr, dtype: DType) -> Expr:
-    """Adding a float whose last place is the result's last place makes the adder do the rounding."""
+    """Adding a float whose last place is that of the result makes the adder do the rounding."""
     dropped = F32.mantissa_bits - dtype.mantissa_bits
     smallest_normal = 2.0 ** (1 - exponent_bias(dtype))
     clamped = lesser(magnitude, _saturation_point(dtype))
