@@ -1,0 +1,104 @@
+"""The suites of the race and their goals. A new suite is one entry in `SUITES`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from random import Random
+
+import other_shapes
+from problems import (
+    Batched,
+    Binary,
+    Eltwise,
+    LayerNorm,
+    Linear,
+    Problem,
+    Reduction,
+    Reorder,
+    Softmax,
+)
+
+
+@dataclass(frozen=True)
+class Goal:
+    """As multiples of the other side's speed."""
+
+    mean: float
+    worst: float
+
+
+@dataclass(frozen=True)
+class Suite:
+    goal: Goal
+    listed: Sequence[Problem]
+    other: Callable[[Random], Iterable[Problem]]
+
+
+_MATMUL = [
+    Linear(128, 768, 768),
+    Linear(128, 768, 3072),
+    Linear(128, 3072, 768),
+    Linear(32, 384, 1536),
+    Linear(512, 1024, 1024),
+    Linear(1, 768, 3072),
+    Linear(1, 4096, 4096),
+    Linear(4, 2048, 2048),
+    Linear(16, 4096, 1024),
+    Linear(16, 16, 16),
+    Linear(64, 64, 64),
+    Linear(127, 333, 509),
+    Linear(2048, 13, 512),
+    Linear(4096, 256, 1),
+    Linear(2048, 2048, 2048),
+    Linear(128, 768, 3072, "gelu_erf"),
+    Batched(12, 128, 64, 128, "acb"),
+    Batched(12, 128, 128, 64),
+    Batched(1, 512, 512, 512, "acb"),
+    Batched(1024, 8, 8, 8),
+]
+
+_REORDER = [
+    Reorder((3, 3, 227, 227), "abcd", "acdb", "s8"),
+    Reorder((1, 64, 56, 56), "abcd", "acdb", "s8"),
+    Reorder((8, 256, 56, 56), "abcd", "acdb", "s8"),
+    Reorder((1, 256, 28, 28), "acdb", "abcd"),
+    Reorder((4, 67, 31, 31), "abcd", "aBcd16b"),
+    Reorder((256, 256, 3, 3), "abcd", "ABcd16b16a"),
+    Reorder((2048, 2048), "ab", "ba"),
+    Reorder((512, 768), "ab", "ab", "bf16"),
+    Reorder((8, 3, 224, 224), "acdb", "abcd", "f32", "u8"),
+    Reorder((8, 128, 12, 64), "abcd", "acbd"),
+]
+
+_REDUCTION = [
+    Reduction((4096, 1024), "sum", (1,)),
+    Reduction((4096, 1024), "sum", (0,)),
+    Reduction((16, 512, 256), "sum", (1,)),
+    Reduction((8, 2048, 7, 7), "mean", (2, 3)),
+    Reduction((16, 64, 28, 28), "mean", (0, 2, 3)),
+    Reduction((128, 768), "max", (1,)),
+    Reduction((100_000, 3), "max", (0,)),
+    Reduction((1024, 1024), "sum", (0, 1)),
+    Reduction((256, 384), "norm_lp_sum", (1,)),
+]
+
+_ROWS = [
+    Softmax((12, 128, 128)),
+    Softmax((8, 50257)),
+    Softmax((4096, 10)),
+    Softmax((2, 21, 64, 64), 1),
+    LayerNorm((128, 768)),
+    LayerNorm((1, 4096)),
+    LayerNorm((4096, 96)),
+    *(Eltwise((128, 1024), name) for name in ("gelu_erf", "tanh", "swish", "relu")),
+    Binary((128, 768), (128, 768)),
+    Binary((8, 64, 28, 28), (1, 64, 1, 1)),
+]
+
+SUITES = {
+    "matmul": Suite(Goal(1.15, 0.85), _MATMUL, other_shapes.matmul),
+    "reorder": Suite(Goal(1.5, 0.9), _REORDER, other_shapes.reorder),
+    "reduction": Suite(Goal(1.5, 0.9), _REDUCTION, other_shapes.reduction),
+    "rows": Suite(Goal(1.1, 0.85), _ROWS, other_shapes.rows),
+}
