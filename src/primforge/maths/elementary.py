@@ -31,9 +31,8 @@ Scalar: TypeAlias = Callable[[float, DType], Expr]
 
 LOG_TWO = math.log(2)
 # log(2) in two parts, the first so short that its product with any exponent is exact.
-_LOG_TWO_HEAD = 2839 / 4096
 _LOG_TWO_PARTS = {
-    F32: (_LOG_TWO_HEAD, LOG_TWO - _LOG_TWO_HEAD),
+    F32: (2839 / 4096, LOG_TWO - 2839 / 4096),
     F64: (1488522235 / 2**31, 4.236521365809284e-10),
 }
 
@@ -80,22 +79,22 @@ def _bits(x: Expr) -> Expr:
 
 
 def _nearest_whole(first: Expr, second: Operand, offset: int = 0) -> tuple[Expr, Expr]:
-    """-n and the bits of 2^(n + offset), for the whole number n nearest to a product.
+    """The whole number n nearest to a product, and the bits of 2^(n + offset).
 
-    The addend has no fraction bits, so the sum is rounded, and its low bits are the biased exponent.
+    The addend has no fraction bits, so the sum is rounded and ends in the biased exponent.
     One step below the normal exponents the power is 0, and one step above them it is infinite.
     """
     dtype = first.dtype
     shifter = (3 << dtype.mantissa_bits - 1) + exponent_bias(dtype) + offset
     shifted = multiply_add(first, second, shifter)
-    return shifter - shifted, _bits(shifted) << dtype.mantissa_bits
+    return shifted - shifter, _bits(shifted) << dtype.mantissa_bits
 
 
 def _reduce(x: Expr, offset: int = 0, sign: int = 1) -> tuple[Expr, Expr]:
     """r and 2^(n + offset), where sign * x = n log(2) + sign * r."""
-    minus_whole, scale = _nearest_whole(x, sign / LOG_TWO, offset)
+    whole, scale = _nearest_whole(x, sign / LOG_TWO, offset)
     for part in _LOG_TWO_PARTS[x.dtype]:
-        x = multiply_add(minus_whole, sign * part, x)
+        x = multiply_add(whole, -sign * part, x)
     return x, scale.bitcast(x.dtype)
 
 
@@ -109,10 +108,10 @@ def exp_factors(x: Expr, offset: int = 0, sign: int = 1) -> tuple[Expr, Expr]:
     return polynomial(reduced, terms), scale
 
 
-def exp2_factors(first: Expr, second: Expr, offset: int = 0) -> tuple[Expr, Expr]:
+def exp2_factors(first: Expr, second: Expr) -> tuple[Expr, Expr]:
     """As `exp_factors`, for 2^(first * second). Cheaper, but the product may be rounded."""
-    minus_whole, scale = _nearest_whole(first, second, offset)
-    reduced = multiply_add(first, second, minus_whole)
+    whole, scale = _nearest_whole(first, second)
+    reduced = multiply_add(first, second, -whole)
     return polynomial(reduced, [1, *coefficients.EXP2[first.dtype]]), scale.bitcast(first.dtype)
 
 
@@ -182,16 +181,17 @@ def tanh(x: Expr) -> Expr:
     """By the addition theorem, from x = n log(2) / 2 + r: the first term's tanh is rational."""
     limit = (x.dtype.mantissa_bits + 4) * LOG_TWO / 2
     clamped = clamp(x, -limit, limit)
-    minus_whole, scale_bits = _nearest_whole(clamped, 2 / LOG_TWO)
+    whole, scale_bits = _nearest_whole(clamped, 2 / LOG_TWO)
     # One part of log(2) is enough, as tanh flattens faster than this error grows.
-    reduced = multiply_add(minus_whole, LOG_TWO / 2, clamped)
+    reduced = multiply_add(whole, -LOG_TWO / 2, clamped)
     small = reduced * polynomial(reduced * reduced, [1, *coefficients.TANH[x.dtype]])
     scale = scale_bits.bitcast(x.dtype)
-    above, below = scale + 1, scale - 1
+    # Negating costs nothing inside a fused operation, and keeps the sign of a zero.
+    above, below = scale + 1, -(1 - scale)
     return multiply_add(above, small, below) / multiply_add(below, small, above)
 
 
-def split_exponent(x: Expr) -> tuple[Expr, Expr]:
+def _split_exponent(x: Expr) -> tuple[Expr, Expr]:
     """n and f such that x = 2^n (1 + f), with 1 + f between sqrt(1 / 2) and sqrt(2), for x > 0."""
     dtype = x.dtype
     is_subnormal = x < 2.0 ** (1 - exponent_bias(dtype))
@@ -216,7 +216,7 @@ def _with_log_specials(x: Expr, logarithm: Expr) -> Expr:
 
 
 def _log_plus(x: Expr, correction: Expr | None) -> Expr:
-    exponent, fraction = split_exponent(x)
+    exponent, fraction = _split_exponent(x)
     head, rest = _LOG_TWO_PARTS[x.dtype]
     small = _log1p_series(fraction, coefficients.LOG[x.dtype])
     small += exponent * rest if correction is None else multiply_add(exponent, rest, correction)
@@ -248,6 +248,7 @@ def normal_tail_factors(x: Expr) -> tuple[Expr, Expr, Expr]:
         near_one, scale = exp2_factors(x, x * (-0.5 / LOG_TWO))
         terms = coefficients.NORMAL_TAIL_RATIO[F32]
         return x, near_one * (polynomial(x, terms[:4]) / polynomial(x, [1, *terms[4:]])), scale
+    # The head's square is exact, and the rest of x^2 is small enough for four terms of exp.
     head = _head(x)
     near_one, scale = exp_factors(head * head * -0.5)
     rest = polynomial((head - x) * (head + x) * 0.5, [1, 1, 0.5, 1 / 6])
@@ -292,7 +293,7 @@ class _Wide(NamedTuple):
 
 def _wide_log(x: Expr) -> _Wide:
     """log(x) for a finite x > 0, with the extra bits that multiplying by an exponent uses up."""
-    exponent, fraction = split_exponent(x)
+    exponent, fraction = _split_exponent(x)
     divisor = _head(fraction + 2)
     quotient = _head(fraction / (fraction + 2))
     remainder = fraction - quotient * divisor - quotient * (fraction - (divisor - 2))
@@ -300,8 +301,9 @@ def _wide_log(x: Expr) -> _Wide:
     square = ratio.times(ratio)
     terms = coefficients.LOG_EXTENDED[x.dtype]
     higher_terms = square.rounded() * polynomial(square.rounded(), terms)
-    two_thirds = _Wide(constant(683 / 1024, x.dtype), higher_terms - 1 / 3072).normalised()
-    series = _Wide(ratio.high * 2, ratio.low * 2).plus(square.times(ratio).times(two_thirds))
+    # The series' second coefficient needs two words too: 2 / 3 = 683 / 1024 - 1 / 3072.
+    factor = _Wide(constant(683 / 1024, x.dtype), higher_terms - 1 / 3072).normalised()
+    series = _Wide(ratio.high * 2, ratio.low * 2).plus(square.times(ratio).times(factor))
     head, rest = _LOG_TWO_PARTS[x.dtype]
     return _Wide(exponent * head, exponent * rest).plus(series).normalised()
 
@@ -321,14 +323,14 @@ _EASY_POWERS: dict[float, Callable[[Expr], Expr]] = {
     0.5: _square_root_power,
     1.5: lambda x: _square_root_power(x) * abs(x),
     -0.5: lambda x: 1 / _square_root_power(x),
-    -0.75: lambda x: 1 / (_square_root_power(x) * sqrt(_square_root_power(x))),
 }
 EASY_EXPONENTS = frozenset(_EASY_POWERS)
 """The exponents worth compiling in, as they take only a few operations."""
 
 
-def power(x: Expr, y: Expr) -> Expr:
-    """x^y with the special values of C's `pow`."""
+def power(x: Expr, exponent: Operand) -> Expr:
+    """x^exponent, with the special values of C's `pow`."""
+    y = lift(exponent, x.dtype)
     if y.is_constant and y.attribute in _EASY_POWERS:
         return _EASY_POWERS[y.attribute](x)
     # An exponent this large is even, and takes every base but 1 out of range.

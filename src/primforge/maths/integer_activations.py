@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from primforge.core.dtypes import F64, S32, S64, U64, DType, unsigned
+from primforge.core.dtypes import F64, S32, S64, U64, DType
 from primforge.ir.expr import Expr, constant, greater, lesser, where
 from primforge.maths.elementary import Scalar
 
@@ -17,21 +17,26 @@ _LARGEST_EXPONENT = 64
 
 
 def _is_whole(value: float) -> bool:
-    return S64.lowest <= value <= S64.highest and value == int(value)
+    return S64.lowest <= value <= U64.highest and value == int(value)
 
 
-def _parameter(value: float, dtype: DType, scalar: Scalar) -> Expr:
-    if value in (0, 1):
-        return constant(value, dtype)
-    return scalar(int(value), S64 if dtype.bits == 64 else S32).cast(dtype)
+def _narrowest(low: float, high: float) -> DType | None:
+    fitting = (each for each in (S32, S64, U64) if each.lowest <= low and high <= each.highest)
+    return next(fitting, None)
+
+
+def _operand(value: float, scalar: Scalar) -> Expr:
+    dtype = _narrowest(value, value)
+    assert dtype is not None, value
+    return (constant if value in (0, 1) else scalar)(int(value), dtype)
 
 
 def _exactly(formula: Callable[..., Expr], extremes: list[int], *operands: Expr) -> Expr:
     """A formula of integer operands, whose values lie between the extremes."""
     low, high = min(extremes), max(extremes)
-    for dtype in (S32, S64, U64):
-        if dtype.lowest <= low and high <= dtype.highest:
-            return formula(*(operand.cast(dtype) for operand in operands))
+    if dtype := _narrowest(low, high):
+        return formula(*(operand.cast(dtype) for operand in operands))
+    # Where neither 64-bit type holds the whole range, the source's own is the better guess.
     dtype = U64 if low >= 0 or (operands[0].dtype is U64 and high > S64.highest) else S64
     wrapped = formula(*(operand.cast(dtype) for operand in operands))
     estimate = formula(*(operand.cast(F64) for operand in operands))
@@ -39,10 +44,6 @@ def _exactly(formula: Callable[..., Expr], extremes: list[int], *operands: Expr)
     overflows = abs(estimate - wrapped.cast(F64)) > 2.0**63
     limit = where(estimate < 0, constant(dtype.lowest, dtype), dtype.highest)
     return where(overflows, limit, wrapped)
-
-
-def _operand(value: float, scalar: Scalar) -> Expr:
-    return _parameter(value, S32 if S32.lowest <= value <= S32.highest else S64, scalar)
 
 
 def _relu(x: Expr, scalar: Scalar, alpha: float) -> Expr | None:
@@ -60,9 +61,7 @@ def _relu(x: Expr, scalar: Scalar, alpha: float) -> Expr | None:
 def _abs(x: Expr, scalar: Scalar) -> Expr:
     if x.dtype.kind == "unsigned":
         return x
-    # The magnitude of the lowest value fits the unsigned type, where negation also wraps safely.
-    bits = x.bitcast(unsigned(x.dtype.bits))
-    return where(x < 0, -bits, bits)
+    return _exactly(lambda wide: where(x < 0, -wide, wide), [0, -x.dtype.lowest], x)
 
 
 def _linear(x: Expr, scalar: Scalar, alpha: float, beta: float) -> Expr | None:
@@ -78,12 +77,12 @@ def _linear(x: Expr, scalar: Scalar, alpha: float, beta: float) -> Expr | None:
 def _clip(x: Expr, scalar: Scalar, alpha: float, beta: float) -> Expr | None:
     raises, lowers = not alpha <= x.dtype.lowest, not beta >= x.dtype.highest
     if alpha > x.dtype.highest or beta < x.dtype.lowest:
-        bound = min(alpha, beta)
-        return _parameter(bound, S64, scalar) if _is_whole(bound) else None
+        bound = min(max(alpha, x.dtype.lowest), beta)
+        return _operand(bound, scalar) if _is_whole(bound) else None
     if (raises and not _is_whole(alpha)) or (lowers and not _is_whole(beta)):
         return None
-    x = greater(x, _parameter(alpha, x.dtype, scalar)) if raises else x
-    return lesser(x, _parameter(beta, x.dtype, scalar)) if lowers else x
+    x = greater(x, _operand(alpha, scalar).cast(x.dtype)) if raises else x
+    return lesser(x, _operand(beta, scalar).cast(x.dtype)) if lowers else x
 
 
 def _whole_power(x: Expr, exponent: int) -> Expr:
