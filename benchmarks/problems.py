@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
-import onednn_peer as peer
 
+import onednn_peer as peer
 import primforge as pf
 
 Shape = tuple[int, ...]

@@ -24,13 +24,13 @@ from random import Random
 from typing import Any
 
 import numpy as np
-import onednn_peer as peer
-from problems import Problem, Work
-from suites import SUITES, Goal
 
+import onednn_peer as peer
 import primforge as pf
 from primforge.core import settings, system
 from primforge.targets.cpu import instruction_sets
+from problems import Problem, Work
+from suites import SUITES, Goal
 
 CAP = 4.0
 GENERAL_SCHEDULES_GOAL = Goal(0.25, 0.0)
