@@ -6,7 +6,7 @@ import re
 
 from primforge.core.errors import EngineUnavailable, InvalidArgument, unknown_name
 
-_KINDS = ("cpu", "cuda", "opencl")
+_NAME = "cpu(:0)?|(cuda|opencl)(:[0-9]+)?"
 
 
 class Engine:
@@ -62,7 +62,7 @@ class Stream:
 def _available_name(given: object) -> str:
     if isinstance(given, Engine):
         return given._name
-    if not isinstance(given, str) or not re.fullmatch(f"({'|'.join(_KINDS)})(:[0-9]+)?", given):
+    if not isinstance(given, str) or not re.fullmatch(_NAME, given):
         raise unknown_name("engine", given, ("cpu", "cuda:0", "opencl:0"))
     if given not in ("cpu", "cpu:0"):
         raise EngineUnavailable(

@@ -27,7 +27,9 @@ _BY_NUMPY_NAME = {row.numpy.name: unpacked(row) for row in DTYPES.values()}
 # PyTorch and NumPy exchange these types only as integers of the same width.
 _CARRIERS = {BF16: "int16", F8_E4M3: "uint8", F8_E5M2: "uint8", E8M0: "uint8"}
 
-# The generated `Memory.__new__` is a Python function, and takes three times as long.
+_LITERALS = (float, int, list, tuple, np.generic)
+
+# The generated `Memory.__new__` is a Python function, which every call would pay for.
 _new = tuple.__new__
 
 
@@ -53,11 +55,12 @@ def ingest(value: Any, argument: str, private: bool = False) -> Memory:
 def needs_copy(value: Any) -> bool:
     """Whether `ingest` would copy this array, and so miss later changes to it."""
     if isinstance(value, np.ndarray):
-        dtype = value.dtype
-        return _form(dtype, value.shape, value.strides) is None and dtype.name in _BY_NUMPY_NAME
+        if _form(value.dtype, value.shape, value.strides) is not None:
+            return False
+        return value.dtype.name in _BY_NUMPY_NAME and value.ndim <= MAX_RANK
     if _is_torch(value):
         return bool(value.is_neg())
-    if isinstance(value, Tensor | list | tuple | int | float) or hasattr(value, "__dlpack__"):
+    if isinstance(value, _LITERALS) or hasattr(value, "__dlpack__"):
         return False
     try:
         return needs_copy(np.asarray(value))
@@ -99,10 +102,13 @@ def bytes_of(buffer: Any, argument: str) -> Array:
             return borrow(address_of(array), array.nbytes, array, array.flags.writeable)
     elif not hasattr(buffer, "__dlpack__"):
         try:
-            return np.frombuffer(memoryview(buffer), BYTE)
+            view = memoryview(buffer)
+            if view.format == "O":
+                raise TypeError("These bytes are references to Python objects.")
+            return np.frombuffer(view, BYTE)
         except (TypeError, ValueError, BufferError):
             raise InvalidArgument(
-                f"{argument} is {reprlib.repr(buffer)}: it must be a contiguous array or buffer, "
+                f"{argument} is {_shown(buffer)}: it must be a contiguous array or buffer, "
                 "which is used in place. To copy values into a tensor, use asarray or reorder."
             ) from None
     memory = ingest(buffer, argument)
@@ -181,8 +187,11 @@ def _convert(value: Any, argument: str, private: bool) -> Array | Memory:
                 f"Say what they stand for with {argument}.filled(value)."
             )
         return np.asarray(value)
-    is_literal = isinstance(value, float | int | list | tuple | np.generic)
-    if not is_literal:
+    is_copy = isinstance(value, _LITERALS)
+    # NumPy would never finish with a list that contains itself twice.
+    if is_copy and _depth(value) > MAX_RANK:
+        raise _not_an_array(value, argument, f" The greatest depth is {MAX_RANK}.")
+    if not is_copy:
         if isinstance(value, Tensor):
             return value._memory
         _refuse_other_things(value, argument)
@@ -193,6 +202,7 @@ def _convert(value: Any, argument: str, private: bool) -> Array | Memory:
                 # Producers refuse some of their own types, and may still offer them to NumPy.
                 if not hasattr(value, "__array__"):
                     raise
+                is_copy = True
     try:
         array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
     except MemoryError:
@@ -201,7 +211,8 @@ def _convert(value: Any, argument: str, private: bool) -> Array | Memory:
         raise _not_an_array(value, argument, f" NumPy says: {error}") from error
     if array.dtype.kind in "OUS":
         raise _not_an_array(value, argument)
-    if is_literal and not private:
+    if is_copy and not private:
+        array = array.view()
         array.setflags(write=False)
     return array
 
@@ -287,6 +298,21 @@ def _to_library(from_dlpack: Callable[[object], object], memory: Memory) -> obje
         return tensor
 
 
+def _depth(value: object) -> int:
+    """How deeply lists are nested, up to one more than the highest rank."""
+    depth = 0
+    while isinstance(value, (list, tuple)) and value and depth <= MAX_RANK:
+        value, depth = value[0], depth + 1
+    return depth
+
+
+def _shown(value: object) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python declines to print integers of thousands of digits.
+        return f"a very long {type(value).__name__}"
+
+
 def _unknown_type(argument: str, dtype: object) -> Error:
     return InvalidArgument(
         f"{argument} has the type {dtype}: the element types are {', '.join(DTYPES)}. "
@@ -296,7 +322,7 @@ def _unknown_type(argument: str, dtype: object) -> Error:
 
 def _not_an_array(value: object, argument: str, detail: str = "") -> Error:
     return InvalidArgument(
-        f"{argument} is {reprlib.repr(value)}: it must be an array, a Tensor, a number of at "
+        f"{argument} is {_shown(value)}: it must be an array, a Tensor, a number of at "
         f"most 64 bits, or lists of such numbers that are equally long at each depth.{detail}"
     )
 

@@ -159,6 +159,9 @@ class Tensor:
             )
         versioned = max_version is not None and _pair(max_version, "max_version")[0] >= 1
         memory = _plainest(self._memory)
+        if copy is None:
+            # PyTorch aborts the process on a negative stride, so those go only on request.
+            copy = any(each.stride < 0 for each in memory.layout.dimensions) or None
         if not copy and dlpack.can_export(memory):
             return dlpack.export_capsule(memory, versioned, is_copy=False)
         if copy is not None and not copy:

@@ -95,7 +95,8 @@ def _parse(text: str, rank: int, argument: str) -> Arrangement:
     if stray := blocked - set(letters):
         raise refuse(f"it has a block of {min(stray)!r}, which is none of its axes {letters!r}.")
     capitals = {letter.lower() for letter in match[1] if letter.isupper()}
-    if capitals != blocked:
+    # A spare capital beside a block passes, because oneDNN has such names ("OhwI24o").
+    if blocked - capitals or (capitals and not blocked):
         mended = "".join([letter.upper() if letter in blocked else letter for letter in outer])
         raise refuse(
             "a capital letter marks an axis that has a block, as in 'nChw16c'. "
