@@ -1,0 +1,57 @@
+"""Every primitive in plain NumPy, to check kernels against.
+
+It imports nothing above `core`, so that it cannot share a mistake with a kernel. A function takes
+the arguments of its namesake in `primforge` and returns an `Expected`: the true values, in f64 or
+as exact integers, with the rounding error that a correct kernel may have added to each.
+"""
+
+from primforge.bench.reference.activations import ACTIVATIONS, activate
+from primforge.bench.reference.attributes import (
+    BINARY,
+    Binary,
+    Custom,
+    Eltwise,
+    Expected,
+    Prelu,
+    Sum,
+)
+from primforge.bench.reference.conversion import convert
+from primforge.bench.reference.primitives import (
+    REDUCTIONS,
+    binary,
+    concat,
+    eltwise,
+    inner_product,
+    layer_norm,
+    layer_norm_statistics,
+    matmul,
+    reduction,
+    reorder,
+    softmax,
+    sum,
+)
+
+__all__ = [
+    "ACTIVATIONS",
+    "BINARY",
+    "REDUCTIONS",
+    "Binary",
+    "Custom",
+    "Eltwise",
+    "Expected",
+    "Prelu",
+    "Sum",
+    "activate",
+    "binary",
+    "concat",
+    "convert",
+    "eltwise",
+    "inner_product",
+    "layer_norm",
+    "layer_norm_statistics",
+    "matmul",
+    "reduction",
+    "reorder",
+    "softmax",
+    "sum",
+]

@@ -1,0 +1,206 @@
+"""What surrounds every primitive: the choice of types, scales, post-ops and the last rounding."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from primforge.bench.reference.activations import activate, prelu
+from primforge.bench.reference.conversion import Array, convert, widen
+from primforge.bench.reference.estimate import Estimate, closed
+from primforge.core.dtypes import BOOLEAN, F32, F64, S32, DType, parse_dtype
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A result before its conversion to `dtype`."""
+
+    estimate: Estimate
+    dtype: DType
+
+    @property
+    def values(self) -> Array:
+        return convert(self.estimate.values, self.dtype)
+
+    def wrong(self, got: Array) -> Array:
+        """Which elements of a kernel's result rounding cannot explain."""
+        centre, error = self.estimate.values, self.estimate.error
+        given, wanted = widen(got), widen(self.values)
+        right = (given == wanted) | ((given != given) & (wanted != wanted)) | np.isinf(error)
+        if not self.estimate.is_integer and error.any():
+            # Conversion keeps order, so the ends of the interval bound the converted value.
+            with np.errstate(all="ignore"):
+                low, high = (
+                    widen(convert(np.asarray(end), self.dtype))
+                    for end in (centre - error, centre + error)
+                )
+            if self.dtype is BOOLEAN:
+                right |= (abs(centre) <= error) & (error > 0)
+            else:
+                right |= (low <= given) & (given <= high)
+        return np.asarray(np.logical_not(right))
+
+
+def _compare(relation: Callable[..., Any]) -> Callable[[Estimate, Estimate], Estimate]:
+    return lambda left, right: closed(relation, left, right, ulps=0)
+
+
+def _equal(left: Estimate, right: Estimate) -> Estimate:
+    # Trying an interval's ends would step over the one point at which the two are equal.
+    return BINARY["ge"](left, right) * BINARY["le"](left, right)
+
+
+BINARY: dict[str, Callable[[Estimate, Estimate], Estimate]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "max": _compare(np.maximum),
+    "min": _compare(np.minimum),
+    **{name: _compare(getattr(operator, name)) for name in ("ge", "gt", "le", "lt")},
+    "eq": _equal,
+    "ne": lambda left, right: _equal(left, right) * -1 + 1,
+}
+
+
+def combine(left: Estimate, right: Estimate, algorithm: str, condition: Any) -> Estimate:
+    if algorithm != "select":
+        return BINARY[algorithm](left, right)
+    chosen = Estimate.of(widen(np.asarray(condition)) != 0, left.work)
+    return closed(np.where, chosen, left, right, ulps=0)
+
+
+def spread(given: Any, shape: tuple[int, ...], work: DType) -> Estimate:
+    """A scale or zero point, with each value repeated over its group."""
+    array = np.asarray(given)
+    if array.ndim == len(shape):
+        for axis, (extent, size) in enumerate(zip(array.shape, shape, strict=True)):
+            if extent not in (1, size):
+                array = array.repeat(size // extent, axis)
+    return Estimate.of(array, work)
+
+
+def dequantize(stored: Any, work: DType, scale: Any = None, zero_point: Any = None) -> Estimate:
+    value = Estimate.of(stored, work)
+    if zero_point is not None:
+        value -= spread(zero_point, value.shape, work)
+    if scale is not None:
+        value *= spread(scale, value.shape, work).as_float()
+    return value
+
+
+@dataclass(frozen=True)
+class Eltwise:
+    algorithm: str
+    alpha: float | None = None
+    beta: float | None = None
+
+
+@dataclass(frozen=True)
+class Binary:
+    algorithm: str
+    operand: Any
+    scale: Any = None
+    zero_point: Any = None
+    condition: Any = None
+
+
+@dataclass(frozen=True)
+class Sum:
+    scale: float = 1.0
+    zero_point: int = 0
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Prelu:
+    weights: Any
+
+
+@dataclass(frozen=True)
+class Custom:
+    function: Callable[..., Estimate]
+    """Takes an `Estimate` of the running value, then one of each operand."""
+    operands: tuple[Any, ...] = ()
+
+
+PostOp = Eltwise | Binary | Sum | Prelu | Custom
+
+
+def type_of(given: Any) -> DType:
+    return F32 if type(given) is float else parse_dtype(np.asarray(given).dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attributes:
+    """The keywords that every primitive takes. `out` is only read: for its type, and by `Sum`."""
+
+    dtype: object = None
+    out: Array | None = None
+    post_ops: Sequence[PostOp] = ()
+    dst_scale: Any = None
+    dst_zero_point: Any = None
+
+    def types(
+        self,
+        main: Sequence[Any],
+        *,
+        operands: Iterable[Any] = (),
+        scales: Iterable[Any] = (),
+        accumulates: bool = False,
+        default: DType | None = None,
+    ) -> tuple[DType, DType]:
+        """The result's type and the type of floating-point work. The source leads `main`."""
+        types = [type_of(each) for each in main]
+        given = self.dtype if self.out is None else self.out.dtype
+        result = parse_dtype(given or default or types[0])
+        if given is None and not result.is_float:
+            if any(each is not None for each in scales) or self._has_floats([*main, *operands]):
+                result = F32
+            elif accumulates:
+                wide = [each for each in types if each.bits == 64]
+                result = wide[0] if wide else result if result.bits == 32 else S32
+        long = [each.is_integer and each.bits >= 32 for each in (result, *types)]
+        return result, F64 if F64 in (result, *types) or (long[0] and any(long[1:])) else F32
+
+    def _has_floats(self, operands: list[Any]) -> bool:
+        for step in self.post_ops:
+            match step:
+                case Binary():
+                    operands += [step.operand, None if step.scale is None else 1.0]
+                case Prelu():
+                    operands.append(step.weights)
+                case Custom():
+                    operands += step.operands
+        return any(type_of(each).is_float for each in operands if each is not None)
+
+    def finish(self, value: Estimate, dtype: DType) -> Expected:
+        for step in self.post_ops:
+            value = self._apply(step, value)
+        if self.dst_scale is not None:
+            value /= spread(self.dst_scale, value.shape, value.work)
+        if self.dst_zero_point is not None:
+            value += spread(self.dst_zero_point, value.shape, value.work)
+        return Expected(value, dtype)
+
+    def _apply(self, step: PostOp, value: Estimate) -> Estimate:
+        match step:
+            case Eltwise():
+                return activate(value, step.algorithm, step.alpha, step.beta)
+            case Binary():
+                operand = dequantize(step.operand, value.work, step.scale, step.zero_point)
+                return combine(value, operand, step.algorithm, step.condition)
+            case Sum():
+                assert self.out is not None
+                stored = self.out.view(parse_dtype(step.dtype or self.out.dtype).numpy)
+                scale = None if step.scale == 1 else step.scale
+                return value + dequantize(stored, value.work, scale, step.zero_point or None)
+            case Prelu():
+                return prelu(value, Estimate.of(step.weights, value.work))
+            case Custom():
+                operands = [Estimate.of(each, value.work).as_float() for each in step.operands]
+                return step.function(value.as_float(), *operands)
