@@ -1,1 +1,81 @@
-"""Deep-learning primitives whose kernels are generated at run time."""
+"""Deep-learning primitives whose kernels are generated at run time.
+
+The names here are the whole public interface. Every other module is private, and may change.
+"""
+
+from primforge import math, post
+from primforge.api.classes import (
+    Binary,
+    Concat,
+    Eltwise,
+    InnerProduct,
+    LayerNorm,
+    Matmul,
+    Reduction,
+    Reorder,
+    Softmax,
+    Sum,
+)
+from primforge.api.engines import Engine, Stream, engines
+from primforge.api.functions import (
+    binary,
+    concat,
+    eltwise,
+    inner_product,
+    layer_norm,
+    matmul,
+    reduction,
+    reorder,
+    softmax,
+    sum,
+)
+from primforge.api.tensor import Tensor, asarray
+from primforge.api.threads import get_num_threads, set_num_threads
+from primforge.core.description import Desc
+from primforge.core.errors import (
+    EngineUnavailable,
+    Error,
+    InvalidArgument,
+    OutOfMemory,
+    Unsupported,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Binary",
+    "Concat",
+    "Desc",
+    "Eltwise",
+    "Engine",
+    "EngineUnavailable",
+    "Error",
+    "InnerProduct",
+    "InvalidArgument",
+    "LayerNorm",
+    "Matmul",
+    "OutOfMemory",
+    "Reduction",
+    "Reorder",
+    "Softmax",
+    "Stream",
+    "Sum",
+    "Tensor",
+    "Unsupported",
+    "asarray",
+    "binary",
+    "concat",
+    "eltwise",
+    "engines",
+    "get_num_threads",
+    "inner_product",
+    "layer_norm",
+    "math",
+    "matmul",
+    "post",
+    "reduction",
+    "reorder",
+    "set_num_threads",
+    "softmax",
+    "sum",
+]

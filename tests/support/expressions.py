@@ -8,7 +8,9 @@ from primforge.core.dtypes import BOOLEAN, POINTER, U8, parse_dtype
 from primforge.ir.kernel import Kernel, advance, broadcast
 from primforge.targets.cpu import compiler, instruction_sets
 
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_SIGNATURE = ctypes.CFUNCTYPE(
+    None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
+)
 
 
 def _build(function, dtypes, row):

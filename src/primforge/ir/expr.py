@@ -255,10 +255,10 @@ def narrow_to_half(x: Expr) -> Expr:
     return node("narrow_to_half", U16, x)
 
 
-def walk(roots: Iterable[Expr]) -> list[Expr]:
-    """Every node once, arguments before their users. It does not recurse, as chains can be long."""
+def walk(roots: Iterable[Expr], skipped: Iterable[Expr] = ()) -> list[Expr]:
+    """Every node once, arguments before their users, without entering those that are `skipped`."""
     ordered: list[Expr] = []
-    seen: set[Expr] = set()
+    seen = set(skipped)
     pending = [(root, False) for root in reversed(list(roots))]
     while pending:
         current, expanded = pending.pop()
@@ -274,13 +274,11 @@ def walk(roots: Iterable[Expr]) -> list[Expr]:
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
     """`root` with some nodes replaced by others of their type, of any width."""
     done = dict(replacements)
-    for current in walk([root]):
-        if current not in done:
-            arguments = [done[argument] for argument in current.arguments]
-            unchanged = all(map(operator.is_, arguments, current.arguments))
-            done[current] = (
-                current
-                if unchanged
-                else node(current.operation, current.dtype, *arguments, attribute=current.attribute)
-            )
+    for current in walk([root], replacements):
+        arguments = [done[argument] for argument in current.arguments]
+        done[current] = (
+            current
+            if all(map(operator.is_, arguments, current.arguments))
+            else node(current.operation, current.dtype, *arguments, attribute=current.attribute)
+        )
     return done[root]

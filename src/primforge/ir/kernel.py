@@ -7,7 +7,7 @@ Control flow is structured, so an emitter can write C directly, or phis without 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
@@ -202,7 +202,12 @@ class Function:
 
     @contextmanager
     def loop(
-        self, start: Expr | int, stop: Expr | int, step: Expr | int = 1, *, never_empty: bool = False
+        self,
+        start: Expr | int,
+        stop: Expr | int,
+        step: Expr | int = 1,
+        *,
+        never_empty: bool = False,
     ) -> Iterator[Expr]:
         """`for index in range(start, stop, step)`, for a positive step."""
         start, stop, step = (self.let(integer(bound)) for bound in (start, stop, step))
@@ -221,9 +226,9 @@ class Kernel(Function):
     def __init__(self, name: str) -> None:
         super().__init__(name, (POINTER, S64, S64, POINTER))
         self._words, self.first_task, self.last_task, self.scratch = self.parameters
-        self.arguments: dict[str, Expr] = {}
+        self.arguments: dict[Hashable, Expr] = {}
 
-    def argument(self, name: str, dtype: DType = S64) -> Expr:
+    def argument(self, name: Hashable, dtype: DType = S64) -> Expr:
         if name not in self.arguments:
             address = advance(self._words, len(self.arguments), S64)
             self.arguments[name] = self.symbol(dtype)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from primforge.core.dtypes import F64, S32, S64, U64, DType
+from primforge.core.dtypes import S64, U64
 from primforge.ir.expr import Expr, constant, greater, lesser, where
 from primforge.maths.elementary import Scalar
+from primforge.maths.integers import exactly, narrowest
 
 # Any higher power of 2 overflows 64 bits.
 _LARGEST_EXPONENT = 64
@@ -20,30 +21,15 @@ def _is_whole(value: float) -> bool:
     return S64.lowest <= value <= U64.highest and value == int(value)
 
 
-def _narrowest(low: float, high: float) -> DType | None:
-    fitting = (each for each in (S32, S64, U64) if each.lowest <= low and high <= each.highest)
-    return next(fitting, None)
-
-
 def _operand(value: float, scalar: Scalar) -> Expr:
-    dtype = _narrowest(value, value)
+    dtype = narrowest(value, value)
     assert dtype is not None, value
     return (constant if value in (0, 1) else scalar)(int(value), dtype)
 
 
 def _exactly(formula: Callable[..., Expr], extremes: list[int], *operands: Expr) -> Expr:
-    """A formula of integer operands, whose values lie between the extremes."""
-    low, high = min(extremes), max(extremes)
-    if dtype := _narrowest(low, high):
-        return formula(*(operand.cast(dtype) for operand in operands))
     # Where neither 64-bit type holds the whole range, the source's own is the better guess.
-    dtype = U64 if low >= 0 or (operands[0].dtype is U64 and high > S64.highest) else S64
-    wrapped = formula(*(operand.cast(dtype) for operand in operands))
-    estimate = formula(*(operand.cast(F64) for operand in operands))
-    # Wrapping changes a value by a multiple of 2^64, far more than the estimate's error.
-    overflows = abs(estimate - wrapped.cast(F64)) > 2.0**63
-    limit = where(estimate < 0, constant(dtype.lowest, dtype), dtype.highest)
-    return where(overflows, limit, wrapped)
+    return exactly(formula, extremes, *operands, unsigned=operands[0].dtype is U64)
 
 
 def _relu(x: Expr, scalar: Scalar, alpha: float) -> Expr | None:

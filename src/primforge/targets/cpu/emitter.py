@@ -122,7 +122,9 @@ class _Emitter:
 
     def call(self, result: str, function: str, arguments: Sequence[str]) -> str:
         """Call by name. Each argument is a type followed by a value."""
-        types = [text[: text.find(">") + 1 if text[0] == "<" else text.find(" ")] for text in arguments]
+        types = [
+            text[: text.find(">") + 1 if text[0] == "<" else text.find(" ")] for text in arguments
+        ]
         self.declarations[function] = f"declare {result} @{function}({', '.join(types)})"
         return self.invoke(result, f"@{function}", arguments)
 
@@ -213,7 +215,9 @@ class _Emitter:
         if value.operation == "vector":
             kind, built = _type(value.dtype, lanes), "poison"
             for lane, scalar in enumerate(arguments):
-                built = self.write(f"insertelement {kind} {built}, {self.typed(scalar)}, i32 {lane}")
+                built = self.write(
+                    f"insertelement {kind} {built}, {self.typed(scalar)}, i32 {lane}"
+                )
             return built
         if value.operation == "broadcast":
             if arguments[0].is_constant:

@@ -1,0 +1,200 @@
+"""The work of making a primitive: resolving "any", packing constants, and checking what is known."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from primforge.api.backend import CpuBackend, cpu_backend
+from primforge.api.dispatch import Caller, call, float_array, float_type, integer_array
+from primforge.api.interchange import exporter, ingest
+from primforge.api.memory import Memory, allocate, flattened, view_of
+from primforge.api.operations import OPERATIONS
+from primforge.api.request import Request
+from primforge.api.resolve import Placed, buffer_of, outline_results, resolve
+from primforge.api.tensor import Tensor, wrap
+from primforge.core.description import (
+    Desc,
+    arrangement_of,
+    describe,
+    describe_arranged,
+    element_type,
+    is_any,
+    layout_of,
+)
+from primforge.core.dtypes import DType, packed
+from primforge.core.errors import InvalidArgument
+from primforge.core.layout import Arrangement
+from primforge.ir.launch import Schedule
+from primforge.ops.building import real_type
+from primforge.ops.operation import Outline
+from primforge.ops.sizes import Shape, Unknown, example
+
+
+class Definition(Caller):
+    """A caller that holds constants, and accepts only the tensors that were described."""
+
+    given: dict[str, Desc]
+    """The run-time tensors, as the user described them."""
+    descs: dict[str, Desc]
+    """Every tensor and result, with "any" resolved."""
+    examples: dict[str, Placed]
+    """The inputs, with sizes in the place of those that are left to run time."""
+    library: str
+    """Of the first constant. It is the result's if there is no run-time tensor."""
+
+    def check(self, name: str, placed: Placed) -> None:
+        desc, shape = self.descs.get(name), placed.layout.shape
+        if desc is None:
+            return
+        fits = len(shape) == len(desc.shape) and all(
+            wanted in (None, size) for wanted, size in zip(desc.shape, shape, strict=True)
+        )
+        argument = name if name in self.names else "out"
+        if placed.dtype.name != desc.dtype:
+            raise InvalidArgument(
+                f"{argument} is {placed.dtype.name}, and the primitive was made for {desc.dtype}. "
+                f"Convert it with pf.reorder(x, dtype={desc.dtype!r}), or make another primitive."
+            )
+        if not fits:
+            raise InvalidArgument(
+                f"{argument} has shape {shape}, and the primitive was made for {desc.shape}. "
+                "Describe a size that varies as None."
+            )
+
+    def described_type(self, name: str) -> DType | None:
+        return element_type(self.given[name]) if name in self.given else None
+
+    def default_exporter(self) -> Callable[[Memory], object]:
+        if self.library == "torch" and "torch" in sys.modules:
+            return exporter(sys.modules["torch"].empty(0))
+        return wrap if self.library == "primforge" else exporter(None)
+
+    def example_outs(self) -> dict[str, Placed]:
+        """A sum among the post-ops needs an `out`, and the default results serve for one."""
+        if not any(step.kind == "sum" for step in self.request.post_ops):
+            return {}
+        request = self.request._replace(post_ops=())
+        outlines = outline_results(
+            request, {name: each.outline() for name, each in self.examples.items()}
+        )
+        shape = [example(size) for size in outlines["dst"].shape]
+        return {"dst": Placed(element_type(self.descs["dst"]), layout_of(self.descs["dst"], shape))}
+
+    def schedule(self) -> Schedule:
+        return self.backend.schedule(resolve(self.request, self.examples, self.example_outs())[1])
+
+
+def _public_shape(shape: Shape) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _ingest_constants(
+    request: Request, tensors: Mapping[str, Any], given: Mapping[str, Desc]
+) -> dict[str, Memory]:
+    values = {name: value for name, value in tensors.items() if name not in given}
+    numbers = [
+        name for name in values if type(values[name]) in (int, float) and name != request.names[0]
+    ]
+    constants = {name: ingest(value, name) for name, value in values.items() if name not in numbers}
+    types = {name: element_type(desc) for name, desc in given.items()}
+    floats = float_type(
+        request, types | {name: each.dtype for name, each in constants.items()}, None
+    )
+    for name in numbers:
+        value = values[name]
+        array = float_array(value, floats) if type(value) is float else integer_array(value, name)
+        constants[name] = ingest(array, name)
+    return constants
+
+
+def _own_copy(memory: Memory, arrangement: Arrangement) -> Memory:
+    dtype, layout = packed(memory.dtype), arrangement.layout(memory.layout.shape)
+    copy = Memory(dtype, layout, allocate(dtype.bytes_for(layout.span()[1]), zeroed=dtype.bits < 8))
+    source = flattened(memory)
+    plain_source, plain_copy = view_of(source), view_of(copy)
+    if plain_source is not None and plain_copy is not None:
+        np.copyto(plain_copy, plain_source)  # A bias is not worth compiling a kernel for.
+    else:
+        value = wrap(source) if plain_source is None else plain_source
+        call(OPERATIONS["reorder"], (), {"src": value}, {"out": wrap(copy)})
+    return copy
+
+
+def _with_outs(request: Request, outs: Mapping[str, Any]) -> Request:
+    """At creation, `out` says the type and the layout of a result."""
+    dtypes = dict(request.dtypes)
+    layouts = {entry[0]: entry for entry in request.layouts}
+    for field, out in outs.items():
+        desc = out if isinstance(out, Desc) else describe(*ingest(out, "out")[:2])
+        if dtypes.setdefault(field, element_type(desc)) is not element_type(desc):
+            raise InvalidArgument(
+                f"out is {desc.dtype} and dtype is {dtypes[field]}: they must be equal. Give one."
+            )
+        layouts[field] = field, desc, arrangement_of(desc)
+    return request._replace(dtypes=tuple(dtypes.items()), layouts=tuple(layouts.values()))
+
+
+def _chosen_arrangements(
+    request: Request, outlines: Mapping[str, Outline], result: DType, backend: CpuBackend
+) -> dict[str, Arrangement]:
+    operation = request.operation
+    real = real_type([outlines[name].dtype for name in operation.main_names(outlines)], result)
+    return {
+        name: backend.packed_arrangement(tuple(map(example, outlines[name].shape)), role)
+        for name, role in operation.packable(outlines, real).items()
+    }
+
+
+def define(request: Request, tensors: Mapping[str, Any], outs: Mapping[str, Any]) -> Definition:
+    request, backend = _with_outs(request, outs), cpu_backend()
+    given = {name: value for name, value in tensors.items() if isinstance(value, Desc)}
+    sources = _ingest_constants(request, tensors, given)
+    outlines = {
+        name: Outline(
+            tuple(Unknown() if size is None else size for size in given[name].shape),
+            element_type(given[name]),
+            arrangement_of(given[name]),
+        )
+        if name in given
+        else Placed(*sources[name][:2]).outline()
+        for name in tensors
+    }
+    results = outline_results(request, outlines)
+    chosen = _chosen_arrangements(request, outlines, results["dst"].dtype, backend)
+    constants = {
+        name: _own_copy(memory, chosen.get(name, outlines[name].arrangement))
+        for name, memory in sources.items()
+    }
+    # A call's `out` must be of the type that is chosen now, and may not change it.
+    dtypes = tuple((field, each.dtype) for field, each in results.items())
+    definition = Definition(request._replace(dtypes=dtypes), backend, constants)
+    first = tensors[request.names[0]]
+    definition.library = "primforge" if isinstance(first, Tensor) else type(first).__module__
+    definition.given, definition.descs, definition.examples = given, {}, {}
+    for name, (shape, dtype, arrangement) in outlines.items():
+        if name in constants:
+            desc = describe(*constants[name][:2])
+        elif is_any(desc := given[name]):
+            desc = describe_arranged(dtype, desc.shape, chosen.get(name, arrangement))
+        definition.descs[name] = desc
+        layout = layout_of(desc, [example(size) for size in shape])
+        definition.examples[name] = Placed(element_type(desc), layout)
+    layouts = {field: layout for field, layout, _ in request.layouts}
+    for field, (shape, dtype, arrangement) in results.items():
+        layout = layouts.get(field)
+        exact = isinstance(layout, Desc) and not is_any(layout) and None not in _public_shape(shape)
+        definition.descs[buffer_of(field)] = (
+            describe(dtype, layout_of(layout, [example(size) for size in shape]))  # type: ignore[arg-type]
+            if exact
+            else describe_arranged(dtype, _public_shape(shape), arrangement)
+        )
+    if not any(None in desc.shape for desc in given.values()):
+        # Compile now, so that the first call is as quick as the rest.
+        outs = definition.example_outs()
+        forms = [definition.examples[name] for name in definition.names]
+        definition.prepare([*forms, *outs.values()], list(outs))
+    return definition

@@ -1,0 +1,318 @@
+"""The path of a call. Everything that depends only on types and layouts is done once and cached."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from primforge.api.backend import CpuBackend, cpu_backend
+from primforge.api.interchange import exporter, ingest, needs_copy
+from primforge.api.memory import Array, Memory, address_of, allocate
+from primforge.api.request import Request, parse
+from primforge.api.resolve import Placed, buffer_of, resolve
+from primforge.api.tensor import wrap
+from primforge.core.cache import BoundedCache
+from primforge.core.description import is_any
+from primforge.core.dtypes import F32, F64, DType
+from primforge.core.errors import Error, InvalidArgument
+from primforge.core.layout import Layout
+from primforge.ops.building import real_type
+from primforge.ops.operation import Operation
+from primforge.ops.planning import may_lie_on
+
+_LARGEST_UNALIGNED_RESULT = 4096
+"""Aligning a result takes longer than a kernel loses on one as small as this."""
+_LARGEST_SINGLE = float(np.finfo(np.float32).max)
+_SCALAR = Layout(())
+
+
+class Record(SimpleNamespace):
+    """Several results, by name."""
+
+
+class _Result(NamedTuple):
+    field: str
+    placed: Placed
+    nbytes: int
+    as_tensor: bool
+
+
+class _Prepared(NamedTuple):
+    program: Any
+    results: tuple[_Result, ...]
+    """Those that the call allocates. Their arrays follow the inputs' and those of `out`."""
+    small: tuple[tuple[int, ...], np.dtype[Any]] | None
+    """The arguments of `np.empty`, if it makes the only result."""
+    float_type: DType
+    """What a Python float is taken for."""
+    spans: tuple[tuple[int, int], ...]
+    """The bytes that each input and each `out` touches, counted from its array's address."""
+    in_place: frozenset[tuple[int, int]]
+    """The pairs of an input and an `out` that may start at one address."""
+
+
+_prepared: BoundedCache[_Prepared] = BoundedCache(4096)
+_callers: BoundedCache[Caller] = BoundedCache(1024)
+
+
+def reset() -> None:
+    """Read the environment again. Compiled kernels stay cached."""
+    cpu_backend.cache_clear()
+    _callers.clear()
+    _prepared.clear()
+
+
+def name_the_operation(error: Error, operation: Operation) -> NoReturn:
+    if not str(error).startswith(f"{operation.name}: "):
+        error.args = (f"{operation.name}: {error}",)
+    raise error
+
+
+def integer_array(value: int, argument: str) -> Array:
+    """In a narrow type, which lets sums and products that involve it stay narrow too."""
+    for dtype in (np.uint8, np.int8, np.int32, np.int64, np.uint64):
+        try:
+            return np.array(value, dtype)
+        except OverflowError:
+            continue
+    raise InvalidArgument(f"{argument} is an integer of more than 64 bits. Pass it as a float.")
+
+
+def float_array(value: float, dtype: DType) -> Array:
+    overflows = dtype is F32 and abs(value) > _LARGEST_SINGLE
+    return np.array(math.copysign(math.inf, value) if overflows else value, dtype.numpy)
+
+
+def float_type(request: Request, types: Mapping[str, DType], result: DType | None) -> DType:
+    """A Python float has no precision of its own: it takes that of the other tensors, in `types`."""
+    main = [types[name] for name in request.operation.main_names(types) if name in types]
+    return real_type(main, result or dict(request.dtypes).get("dst") or F32)
+
+
+def _byte_span(placed: Placed) -> tuple[int, int]:
+    low, high = placed.layout.span()
+    return low * placed.dtype.storage_bits // 8, placed.dtype.bytes_for(high)
+
+
+class Caller:
+    """Runs one request on tensors of any size. Constants come after the run-time tensors."""
+
+    def __init__(
+        self, request: Request, backend: CpuBackend, constants: Mapping[str, Memory] | None = None
+    ) -> None:
+        self.request, self.backend, self.constants = request, backend, constants or {}
+        self.names = [name for name in request.names if name not in self.constants]
+        self._constant_arrays = [memory.array for memory in self.constants.values()]
+        # The cache outlives a primitive, and must not keep its constants alive.
+        self._token = object()
+
+    def check(self, name: str, placed: Placed) -> None:
+        """Refuse a run-time tensor that a primitive was not made for."""
+
+    def described_type(self, name: str) -> DType | None:
+        """The type that a Python number must take, if a description says."""
+        return None
+
+    def default_exporter(self) -> Callable[[Memory], object]:
+        return exporter(None)
+
+    def prepare(
+        self, forms: Sequence[Placed | None], fields: Sequence[str], overlapped: Sequence[str] = ()
+    ) -> _Prepared:
+        """`forms` are of the run-time tensors, with None for a Python float, and then of `out`."""
+        request, count = self.request, len(self.names)
+        outs = {field: form for field, form in zip(fields, forms[count:], strict=True) if form}
+        typed = {name: form for name, form in zip(self.names, forms, strict=False) if form}
+        typed.update({name: Placed(*memory[:2]) for name, memory in self.constants.items()})
+        types = {name: each.dtype for name, each in typed.items()}
+        floats = float_type(request, types, outs["dst"].dtype if "dst" in outs else None)
+        inputs = {name: typed.get(name) or Placed(floats, _SCALAR) for name in request.names}
+        for name in self.names:
+            self.check(name, inputs[name])
+        for field, form in outs.items():
+            self.check(buffer_of(field), form)
+        results, plan = resolve(request, inputs, outs, overlapped)
+
+        layouts = {field: given for field, given, _ in request.layouts}
+        fresh = tuple(
+            _Result(field, placed, _byte_span(placed)[1], _is_any(layouts.get(field)))
+            for field, placed in results.items()
+            if field not in outs
+        )
+        written = [buffer_of(field) for field in (*outs, *(result.field for result in fresh))]
+        order = [*self.names, *written[: len(outs)], *self.constants, *written[len(outs) :]]
+        small = None
+        if len(results) == len(fresh) == 1 and fresh[0].nbytes <= _LARGEST_UNALIGNED_RESULT:
+            dtype, layout = fresh[0].placed
+            if (
+                dtype.bits >= 8
+                and not fresh[0].as_tensor
+                and layout == Layout.row_major(layout.shape)
+            ):
+                small = layout.shape, dtype.numpy
+        given = [*(inputs[name] for name in self.names), *outs.values()] if outs else []
+        in_place = frozenset(
+            (first, second)
+            for first, name in enumerate(self.names)
+            for second, result in enumerate(written[: len(outs)], count)
+            if may_lie_on(plan, name, result)
+        )
+        program = self.backend.assemble(plan, order)
+        return _Prepared(program, fresh, small, floats, tuple(map(_byte_span, given)), in_place)
+
+    def _argument(self, number: int) -> str:
+        return self.names[number] if number < len(self.names) else "out"
+
+    def _ingest(self, value: Any, number: int) -> Memory:
+        name = self._argument(number)
+        if type(value) in (int, float) and name != "out":
+            if dtype := self.described_type(name):
+                value = _number_as(value, dtype, name)
+            elif type(value) is int and name != self.request.names[0]:
+                value = integer_array(value, name)
+        return ingest(value, name)
+
+    def arguments(self, values: Sequence[Any], outs: Mapping[str, Any]) -> list[Any]:
+        """What `launch` takes: the program, the result to return, and an array for each buffer."""
+        everything = [*values, *outs.values()] if outs else values
+        key: list[Hashable] = [self._token, *outs]
+        arrays, floats = list(everything), []
+        for number, value in enumerate(everything):
+            if type(value) is np.ndarray:
+                key += (value.shape, value.strides, value.dtype)
+            elif type(value) is float and self._is_weak(number):
+                key.append(None)
+                floats.append(number)
+            else:
+                dtype, layout, arrays[number] = self._ingest(value, number)
+                key += (dtype, layout)
+        prepared = _prepared.recent.get(frozen := tuple(key))
+        if prepared is None:
+            prepared = self._look_further(frozen, everything, arrays, outs)
+        for number in floats:
+            arrays[number] = float_array(arrays[number], prepared.float_type)
+        if outs:
+            if overlapped := self._overlapped(prepared, arrays):
+                prepared = self._look_further(frozen, everything, arrays, outs, overlapped)
+            if not prepared.results and len(outs) == 1:
+                return [prepared.program, everything[-1], *arrays, *self._constant_arrays]
+        elif prepared.small and values and type(values[0]) is np.ndarray:
+            result = np.empty(*prepared.small)
+            return [prepared.program, result, *arrays, *self._constant_arrays, result]
+        arrays += self._constant_arrays
+        export, results = exporter(values[0]) if values else self.default_exporter(), dict(outs)
+        for field, (dtype, layout), nbytes, as_tensor in prepared.results:
+            arrays.append(allocate(nbytes))
+            results[field] = (wrap if as_tensor else export)(Memory(dtype, layout, arrays[-1]))
+        return [
+            prepared.program,
+            results["dst"] if len(results) == 1 else Record(**results),
+            *arrays,
+        ]
+
+    def _is_weak(self, number: int) -> bool:
+        name = self._argument(number)
+        return name not in (self.request.names[0], "out") and not self.described_type(name)
+
+    def _look_further(
+        self,
+        key: tuple[Hashable, ...],
+        everything: Sequence[Any],
+        arrays: list[Any],
+        outs: Mapping[str, Any],
+        overlapped: tuple[str, ...] = (),
+    ) -> _Prepared:
+        forms: list[Placed | None] = []
+        for number, value in enumerate(everything):
+            if type(value) is float and self._is_weak(number):
+                forms.append(None)
+                continue
+            dtype, layout, array = self._ingest(value, number)
+            forms.append(Placed(dtype, layout))
+            if type(value) is np.ndarray and array is not value:
+                # It had to be copied, which the quick way would not do: keep it from finding this.
+                key = (*key, "copied")
+                arrays[number] = array if arrays[number] is value else arrays[number]
+        key += overlapped
+        return _prepared.get(key) or _prepared.put(key, self.prepare(forms, list(outs), overlapped))
+
+    def _overlapped(self, prepared: _Prepared, arrays: Sequence[Array]) -> tuple[str, ...]:
+        """The inputs that a result would overwrite too early. It also checks each `out`."""
+        count, spans, found = len(self.names), prepared.spans, ()
+        for second in range(count, len(arrays)):
+            if not arrays[second].flags.writeable:
+                raise InvalidArgument(
+                    "out is read-only, or is not an array: the result is written there. "
+                    "Pass a writable array, or leave out out."
+                )
+            base = address_of(arrays[second])
+            low, high = base + spans[second][0], base + spans[second][1]
+            for first in range(second):
+                other = address_of(arrays[first])
+                start = other + spans[first][0]
+                if start >= high or other + spans[first][1] <= low or low == high:
+                    continue
+                if first >= count:
+                    if np.shares_memory(arrays[first], arrays[second]):
+                        raise InvalidArgument("out has two fields that overlap. Give each its own.")
+                elif start != low or (first, second) not in prepared.in_place:
+                    found = tuple(dict.fromkeys((*found, self.names[first])))
+        return found
+
+    def run(self, values: Sequence[Any], outs: Mapping[str, Any]) -> Any:
+        for field, out in outs.items():
+            if type(out) is not np.ndarray or not (out.flags.aligned and out.dtype.isnative):
+                if needs_copy(out):
+                    return self._run_through_a_copy(values, outs, field)
+        return self.backend.launch(*self.arguments(values, outs))
+
+    def _run_through_a_copy(
+        self, values: Sequence[Any], outs: Mapping[str, Any], field: str
+    ) -> Any:
+        out = outs[field]
+        if not isinstance(out, np.ndarray):
+            raise InvalidArgument(
+                "out cannot be written where it lies. Pass an ordinary tensor, or leave out out."
+            )
+        copy = ingest(out, "out").array
+        result = self.run(values, {**outs, field: copy})
+        np.copyto(out, copy)
+        if isinstance(result, Record):
+            setattr(result, field, out)
+        return out if result is copy else result
+
+
+def _is_any(layout: Any) -> bool:
+    return layout is not None and (layout == "any" if isinstance(layout, str) else is_any(layout))
+
+
+def _number_as(value: float, dtype: DType, argument: str) -> Array:
+    if dtype in (F32, F64):
+        return float_array(value, dtype)
+    if not dtype.is_float and not (dtype.lowest <= value <= dtype.highest and value == int(value)):
+        raise InvalidArgument(
+            f"{argument} is {value}, and was described as {dtype}, which cannot hold that. "
+            "Pass a value of that type, or describe another."
+        )
+    return np.array(value if dtype.is_float else int(value), dtype.numpy)
+
+
+def call(
+    operation: Operation,
+    parameters: tuple[Any, ...],
+    tensors: dict[str, Any],
+    options: Mapping[str, Any],
+) -> Any:
+    """A function is a cached primitive in which every tensor and size is given at run time."""
+    try:
+        request, outs = parse(operation, parameters, tensors, options)
+        caller = _callers.recent.get(request) or _callers.get(request)
+        if caller is None:
+            caller = _callers.put(request, Caller(request, cpu_backend()))
+        return caller.run(list(tensors.values()), outs)
+    except Error as error:
+        name_the_operation(error, operation)

@@ -1,0 +1,119 @@
+"""The primitives as functions: one call, arrays in and out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from primforge.api.dispatch import call
+from primforge.api.operations import OPERATIONS
+from primforge.api.request import Options, listed_sources, present
+
+
+def reorder(src: object, **options: Unpack[Options]) -> Any:
+    """The values of `src` in another `dtype` or `layout`."""
+    return call(OPERATIONS["reorder"], (), {"src": src}, options)
+
+
+def matmul(src: object, weights: object, bias: object = None, **options: Unpack[Options]) -> Any:
+    """`src @ weights + bias`, with NumPy's rules for batches and for vectors."""
+    return call(
+        OPERATIONS["matmul"], (), present({"src": src, "weights": weights}, bias=bias), options
+    )
+
+
+def inner_product(
+    src: object, weights: object, bias: object = None, **options: Unpack[Options]
+) -> Any:
+    """A fully connected layer: `src` (N, I, ...) and `weights` (O, I, ...) give (N, O)."""
+    return call(
+        OPERATIONS["inner_product"],
+        (),
+        present({"src": src, "weights": weights}, bias=bias),
+        options,
+    )
+
+
+def reduction(
+    src: object,
+    algorithm: str,
+    axes: int | Sequence[int] | None = None,
+    *,
+    keepdims: bool = False,
+    p: float = 2.0,
+    eps: float = 0.0,
+    **options: Unpack[Options],
+) -> Any:
+    """A sum, product, extremum, mean or norm over `axes`, by default over all."""
+    return call(OPERATIONS["reduction"], (algorithm, axes, keepdims, p, eps), {"src": src}, options)
+
+
+def eltwise(
+    src: object,
+    algorithm: str,
+    alpha: float | None = None,
+    beta: float | None = None,
+    **options: Unpack[Options],
+) -> Any:
+    """A function of each element, by oneDNN's name for it."""
+    return call(OPERATIONS["eltwise"], (algorithm, alpha, beta), {"src": src}, options)
+
+
+def binary(
+    src: object,
+    src1: object,
+    algorithm: str,
+    *,
+    condition: object = None,
+    **options: Unpack[Options],
+) -> Any:
+    """A function of each pair of elements. "select" takes `src` where `condition` holds."""
+    return call(
+        OPERATIONS["binary"],
+        (algorithm,),
+        present({"src": src, "src1": src1}, condition=condition),
+        options,
+    )
+
+
+def softmax(
+    src: object,
+    axis: int = -1,
+    *,
+    log: bool = False,
+    inf_as_zero: bool = False,
+    **options: Unpack[Options],
+) -> Any:
+    """Softmax along `axis`. With `inf_as_zero`, a row of -inf has weights 0, not NaN."""
+    return call(OPERATIONS["softmax"], (axis, log, inf_as_zero), {"src": src}, options)
+
+
+def layer_norm(
+    src: object,
+    scale: object = None,
+    shift: object = None,
+    *,
+    mean: object = None,
+    variance: object = None,
+    eps: float = 1e-5,
+    rms: bool = False,
+    save: bool = False,
+    **options: Unpack[Options],
+) -> Any:
+    """Normalise along the last axis. `save` returns `.dst`, `.mean` and `.variance`."""
+    return call(
+        OPERATIONS["layer_norm"],
+        (eps, rms, save),
+        present({"src": src}, scale=scale, shift=shift, mean=mean, variance=variance),
+        options,
+    )
+
+
+def concat(srcs: Sequence[object], axis: int, **options: Unpack[Options]) -> Any:
+    """The tensors of `srcs`, joined along `axis`."""
+    return call(OPERATIONS["concat"], (axis,), listed_sources(srcs), options)
+
+
+def sum(srcs: Sequence[object], scales: object = None, **options: Unpack[Options]) -> Any:
+    """The tensors of `srcs`, each times its number in `scales`, added up."""
+    return call(OPERATIONS["sum"], (), present(listed_sources(srcs), scales=scales), options)

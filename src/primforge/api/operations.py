@@ -1,0 +1,29 @@
+"""The table of operations, by name."""
+
+from primforge.ops.binary import Binary
+from primforge.ops.concat import Concat
+from primforge.ops.eltwise import Eltwise
+from primforge.ops.inner_product import InnerProduct
+from primforge.ops.layer_norm import LayerNorm
+from primforge.ops.matmul import Matmul
+from primforge.ops.operation import Operation
+from primforge.ops.reduction import Reduction
+from primforge.ops.reorder import Reorder
+from primforge.ops.softmax import Softmax
+from primforge.ops.sum import Sum
+
+OPERATIONS: dict[str, Operation] = {
+    kind.name: kind()
+    for kind in (
+        Binary,
+        Concat,
+        Eltwise,
+        InnerProduct,
+        LayerNorm,
+        Matmul,
+        Reduction,
+        Reorder,
+        Softmax,
+        Sum,
+    )
+}

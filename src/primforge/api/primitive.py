@@ -1,0 +1,235 @@
+"""What all the classes share: descriptions resolved and constants packed once, then many calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from primforge.api.creation import Definition, define
+from primforge.api.dispatch import Record, name_the_operation
+from primforge.api.engines import check_stream, parse_engine
+from primforge.api.interchange import needs_copy
+from primforge.api.operations import OPERATIONS
+from primforge.api.request import Request, by_field, parse
+from primforge.api.tensor import wrap
+from primforge.core import checks
+from primforge.core.description import Desc, arrangement_of
+from primforge.core.dtypes import DTYPES
+from primforge.core.errors import Error, InvalidArgument, Unsupported
+from primforge.ir.launch import Launch
+from primforge.maths.post_ops import PostOp
+from primforge.ops.operation import Operation
+
+_PICKLE_VERSION = 1
+
+
+class Primitive:
+    """A `Desc` among the arguments is a tensor given at run time, and an array is a constant.
+
+    Primitives are immutable, safe to share between threads, and can be pickled.
+    """
+
+    __slots__ = ("__weakref__", "_definition", "_outs", "_positional")
+
+    _definition: Definition
+    _outs: dict[str, Any]
+    _positional: list[str]
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("primforge."):
+            cls.__module__ = "primforge"  # A pickle must name only what is public.
+
+    def __init__(
+        self,
+        operation: Operation,
+        parameters: tuple[Any, ...],
+        tensors: dict[str, Any],
+        options: Mapping[str, Any],
+    ) -> None:
+        try:
+            request, outs = parse(operation, parameters, tensors, options)
+            self._create(request, tensors, outs)
+        except Error as error:
+            name_the_operation(error, operation)
+
+    def _create(
+        self, request: Request, tensors: Mapping[str, Any], outs: Mapping[str, Any]
+    ) -> None:
+        definition, operation = define(request, tensors, outs), request.operation
+        signature = [*operation.main_names(tensors), *operation.inputs]
+        named = (*operation.keyword_only, "_scale", "_zero_point", "_condition")
+        positional = [name for name in dict.fromkeys(signature) if name not in named]
+        positional += [
+            name for name in tensors if name.startswith("post") and not name.endswith(named)
+        ]
+        object.__setattr__(self, "_definition", definition)
+        object.__setattr__(
+            self, "_positional", [name for name in positional if name in definition.names]
+        )
+        arrays = {field: out for field, out in outs.items() if not isinstance(out, Desc)}
+        object.__setattr__(self, "_outs", arrays)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if type(self).__module__ == "primforge" or name == "implementation":
+            raise AttributeError("a primitive is immutable: make another")
+        object.__setattr__(self, name, value)
+
+    def _values(self, tensors: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
+        """The run-time tensors, in the order of the definition's names."""
+        names, positional = self._definition.names, self._positional
+        if not named and len(tensors) == len(names) and positional == names:
+            if not self._definition.request.operation.takes_list:
+                return list(tensors)
+        if self._definition.request.operation.takes_list:
+            tensors, named = self._spread_lists(tensors, named)
+        given = dict(zip(positional, tensors, strict=False))
+        problems = [f"{name} is given twice" for name in named if name in given]
+        given.update(named)
+        problems += [f"{name} is not one of them" for name in given if name not in names]
+        problems += [f"{name} is missing" for name in names if name not in given]
+        if len(tensors) > len(positional):
+            problems.insert(0, f"{len(tensors)} are given by position")
+        if problems:
+            by_name = [f"{name}=" for name in names if name not in positional]
+            raise InvalidArgument(
+                f"the run-time arguments are ({', '.join(positional + by_name)}), and "
+                f"{problems[0]}. Only what was a Desc at creation is passed to a call."
+            )
+        return [given[name] for name in names]
+
+    def _spread_lists(
+        self, tensors: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The sources, or their scales, may come as one list, as they do at creation."""
+        names, named = self._definition.names, dict(named)
+        sources = self._definition.request.operation.main_names(names)
+        if "srcs" in named:
+            tensors = (named.pop("srcs"), *tensors)
+        first = tensors[0] if tensors and sources else None
+        if isinstance(first, list | tuple) and len(first) == len(sources):
+            if not any(isinstance(each, int | float) for each in first):
+                tensors = (*first, *tensors[1:])
+        for kind in ("_scale", "_zero_point"):
+            wanted = [name for name in names if name.startswith("src") and name.endswith(kind)]
+            if f"src{kind}" in named and wanted:
+                value = named.pop(f"src{kind}")
+                values = value if isinstance(value, list | tuple) else [value] * len(wanted)
+                named.update(zip(wanted, values, strict=False))
+        return tensors, named
+
+    def __call__(self, *tensors: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
+        """Run. Types and fixed sizes must be as described; strides may differ."""
+        try:
+            if stream is not None:
+                check_stream(stream, parse_engine(None))
+            outs = self._outs if out is None else by_field(out)
+            return self._definition.run(self._values(tensors, named), outs)
+        except Error as error:
+            name_the_operation(error, self._definition.request.operation)
+
+    def bind(
+        self, *tensors: Any, out: Any = None, stream: Any = None, **named: Any
+    ) -> Callable[[], Any]:
+        """Check the arguments once. The callable reads their current values into one result."""
+        definition = self._definition
+        try:
+            check_stream(stream, parse_engine(None))
+            values, outs = (
+                self._values(tensors, named),
+                self._outs if out is None else by_field(out),
+            )
+            arguments = definition.arguments(values, outs)
+        except Error as error:
+            name_the_operation(error, definition.request.operation)
+        if any(map(needs_copy, [*values, *outs.values()])):
+            result = arguments[1]
+            outs = vars(result) if isinstance(result, Record) else {"dst": result}
+            return functools.partial(definition.run, values, outs)
+        # Views of our own, so that nothing done to the caller's array objects moves the memory.
+        arrays = [np.ndarray.view(array) for array in arguments[2:]]
+        return functools.partial(definition.backend.launch, *arguments[:2], *arrays)
+
+    def desc(self, name: str) -> Desc:
+        """The description chosen for an argument or a result. It is never "any"."""
+        descs = self._definition.descs
+        if name == "scratchpad":
+            return Desc((0,), "u8")  # Calls bring their own.
+        public = {each.removeprefix("dst."): desc for each, desc in reversed(descs.items())}
+        return public[checks.choice(name, "desc: name", public)]
+
+    @property
+    def implementation(self) -> str:
+        """The engine, the instruction set and the kernel that does most of the work."""
+        launches = self._definition.schedule().launches
+        longest = max(launches, key=lambda launch: launch.nanoseconds, default=None)
+        return f"{self._definition.backend.name}:{longest.implementation if longest else 'nothing'}"
+
+    def explain(self) -> str:
+        """The plan: each stage, the schedules passed over and why, and the kernel that runs."""
+        definition = self._definition
+        lines = [f"{definition.request.operation.name} on {definition.backend.name}"]
+        for name, desc in definition.descs.items():
+            note = ", constant" if name in definition.constants else ""
+            if None in desc.shape and name in definition.examples:
+                note = f", shown here for {definition.examples[name].layout.shape}"
+            lines.append(f"  {name}: {desc!r}{note}")
+        for entry in definition.schedule().account:
+            if isinstance(entry, Launch):
+                tasks = (
+                    f"{entry.tasks} task{'s' * (entry.tasks != 1)}{' on one thread' * entry.serial}"
+                )
+                entry = f"  runs {entry.implementation}: {entry.detail}; {tasks}"
+            lines.append(entry)
+        return "\n".join(lines)
+
+    def source(self, language: str = "llvm") -> str:
+        """The generated code of each kernel, as "llvm" text or as the processor's "assembly"."""
+        assembly = checks.choice(language, "source: language", ("llvm", "assembly")) == "assembly"
+        kernels = {launch.recipe: launch for launch in self._definition.schedule().launches}
+        source = self._definition.backend.source
+        return "\n".join(source(launch, assembly=assembly) for launch in kernels.values())
+
+    def __repr__(self) -> str:
+        listed = ", ".join(f"{name}={desc!r}" for name, desc in self._definition.descs.items())
+        return f"<{type(self).__name__} {listed}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, descriptions and logical values: nothing of this machine or its code."""
+        definition, request = self._definition, self._definition.request
+        tensors: dict[str, object] = {}
+        for name in request.names:
+            constant = definition.constants.get(name)
+            tensors[name] = definition.given[name] if constant is None else wrap(constant)
+        return {
+            "version": _PICKLE_VERSION,
+            "operation": request.operation.name,
+            "parameters": request.parameters,
+            "tensors": tensors,
+            "post_ops": tuple(map(tuple, request.post_ops)),
+            "dtypes": {field: dtype.name for field, dtype in request.dtypes},
+            "layouts": {field: given for field, given, _ in request.layouts},
+            "library": definition.library,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != _PICKLE_VERSION:
+            raise Unsupported(
+                "This primitive was pickled by a later primforge. Upgrade to open it."
+            )
+        operation = OPERATIONS[state["operation"]]
+        request = Request(
+            operation,
+            operation.parameters(*state["parameters"]),
+            tuple(state["tensors"]),
+            tuple(PostOp(*step) for step in state["post_ops"]),
+            tuple((field, DTYPES[name]) for field, name in state["dtypes"].items()),
+            tuple(
+                (field, given, arrangement_of(given) if isinstance(given, Desc) else None)
+                for field, given in state["layouts"].items()
+            ),
+        )
+        self._create(request, state["tensors"], {})
+        self._definition.library = state["library"]

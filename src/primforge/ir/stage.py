@@ -1,0 +1,147 @@
+"""What to compute: stages over logical tensors, and the plan that lists them.
+
+A stage has a box of axes, and sees each tensor through an `Access` whose layout spans that box, so
+broadcasts, groups and transposes are gone before a schedule looks. Its maths holds no size, and no
+number that may change between calls: it is the part of a stage that is compiled in.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+from primforge.core.dtypes import DType
+from primforge.core.layout import Layout
+from primforge.ir.expr import Expr, node, walk
+
+ReduceKind: TypeAlias = Literal["sum", "product", "max", "min", "max_of_numbers"]
+"""`max` and `min` propagate NaN. `max_of_numbers` need not, which is cheaper."""
+
+
+def operand(name: str, dtype: DType) -> Expr:
+    """The element of the access `name` at the current position, decoded to `dtype`."""
+    return node("operand", dtype, attribute=name)
+
+
+def scalar(name: str, dtype: DType) -> Expr:
+    """One of the stage's `scalars`: a kernel argument, so that a new value compiles nothing."""
+    return node("scalar", dtype, attribute=name)
+
+
+def reduced(number: int, dtype: DType) -> Expr:
+    """The result of a reduction, for the current position along the axes that are kept."""
+    return node("reduced", dtype, attribute=number)
+
+
+@functools.lru_cache(maxsize=1024)
+def operand_names(value: Expr) -> tuple[str, ...]:
+    return tuple(each.attribute for each in walk([value]) if each.operation == "operand")
+
+
+class Access(NamedTuple):
+    """A buffer, as a tensor."""
+
+    buffer: str
+    dtype: DType
+    layout: Layout
+
+
+class Reduce(NamedTuple):
+    kind: ReduceKind
+    value: Expr
+    result: Expr
+
+
+class Write(NamedTuple):
+    """Convert `value` to the type of the access `name`, and store it there."""
+
+    name: str
+    value: Expr
+
+
+class FoldMaths(NamedTuple):
+    """Passes over a row (the reduced axes), each of which may use the results of those before."""
+
+    passes: tuple[tuple[Reduce, ...], ...] = ()
+    writes: tuple[Write, ...] = ()
+    """One for every position, after the passes."""
+    row_writes: tuple[Write, ...] = ()
+    """One for every row. Their operands do not vary along it."""
+    costly: Expr | None = None
+    """A part of the last pass that `writes` needs again, and that is worth keeping till then."""
+
+    def values(self) -> list[Expr]:
+        reductions = [reduce.value for reduces in self.passes for reduce in reduces]
+        return reductions + [write.value for write in self.writes + self.row_writes]
+
+
+class Fold(NamedTuple):
+    """A map, or a reduction over some axes."""
+
+    label: str
+    shape: tuple[int, ...]
+    accesses: Mapping[str, Access]
+    scalars: Mapping[str, float]
+    maths: FoldMaths
+    reduced_axes: tuple[int, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it writes nothing. A reduction of nothing still has a result."""
+        ignored = self.reduced_axes if self.maths.row_writes else ()
+        return any(size == 0 and axis not in ignored for axis, size in enumerate(self.shape))
+
+
+class ContractionMaths(NamedTuple):
+    left: Expr
+    right: Expr
+    writes: tuple[Write, ...]
+    """Their values use `total`."""
+
+    @property
+    def total(self) -> Expr:
+        return reduced(0, self.left.dtype)
+
+
+class Contraction(NamedTuple):
+    """A sum of products. The shape is (*batch, rows, columns, depth), and depth is summed over.
+
+    `left` does not vary along the columns, nor `right` along the rows.
+    """
+
+    label: str
+    shape: tuple[int, ...]
+    accesses: Mapping[str, Access]
+    scalars: Mapping[str, float]
+    maths: ContractionMaths
+
+    @property
+    def is_empty(self) -> bool:
+        return math.prod(self.shape[:-1]) == 0
+
+    def as_fold(self) -> Fold:
+        products = Reduce("sum", self.maths.left * self.maths.right, self.maths.total)
+        maths = FoldMaths(passes=((products,),), row_writes=self.maths.writes)
+        return Fold(*self[:4], maths, reduced_axes=(len(self.shape) - 1,))
+
+
+Stage: TypeAlias = Fold | Contraction
+
+
+class Plan(NamedTuple):
+    """Stages that run in order."""
+
+    stages: tuple[Stage, ...]
+    temporaries: Mapping[str, int]
+    """The bytes of each buffer that lives only during the call."""
+
+
+class Packable(NamedTuple):
+    """Says that a tensor is the right side of a contraction, so a schedule may choose its layout."""
+
+    columns: int
+    depth: tuple[int, ...]
+    """The axes that are summed over, outermost first."""
+    accumulator: DType

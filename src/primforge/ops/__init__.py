@@ -1,0 +1,1 @@
+"""The operations, one to a file: what each means, as a plan."""

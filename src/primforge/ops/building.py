@@ -1,0 +1,141 @@
+"""Assembling a stage from an operation's tensors, with the scales and post-ops that all share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from primforge.core.dtypes import DTYPES, F32, F64, DType, unpacked, unsigned
+from primforge.core.errors import InvalidArgument
+from primforge.core.layout import Layout
+from primforge.ir import stage as ir
+from primforge.ir.expr import Expr
+from primforge.ir.stage import Access, Fold, FoldMaths, Write
+from primforge.maths.arithmetic import Arithmetic
+from primforge.maths.conversions import value_type
+from primforge.maths.post_ops import PostOp, apply_post_op
+
+View: TypeAlias = Callable[[Layout], Layout]
+"""Takes a layout over a tensor's own axes to one that broadcasts over a stage's."""
+
+
+def as_it_is(layout: Layout) -> Layout:
+    return layout
+
+
+def real_type(sources: Iterable[DType], result: DType) -> DType:
+    """f32, unless that would lose digits which both a source and the result can hold."""
+    sources = list(sources)
+    wide_integers = result.is_integer and result.bits >= 32
+    wide_integers &= any(each.is_integer and each.bits >= 32 for each in sources)
+    return F64 if result is F64 or F64 in sources or wide_integers else F32
+
+
+def raw_type(dtype: DType) -> DType:
+    """The unsigned type with the same storage, through which bits move unchanged."""
+    return unpacked(unsigned(dtype.bits)) if dtype.unpacked else unsigned(dtype.bits)
+
+
+class Context(NamedTuple):
+    """One call's tensors by name, with every size known. Results are `dst` and `dst.<field>`."""
+
+    tensors: Mapping[str, Access]
+    post_ops: tuple[PostOp, ...]
+    arithmetic: Arithmetic
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.tensors[name].layout.shape
+
+
+class Builder:
+    """Collects the accesses and scalars of one stage while its maths is written."""
+
+    def __init__(self, context: Context, shape: Sequence[int]) -> None:
+        self.context, self.shape = context, tuple(shape)
+        self.arithmetic, self.real = context.arithmetic, context.arithmetic.real
+        self.accesses: dict[str, Access] = {}
+        self.scalars: dict[str, float] = {}
+
+    def scalar(self, value: float, dtype: DType) -> Expr:
+        name = f"scalar{len(self.scalars)}"
+        self.scalars[name] = value
+        return ir.scalar(name, dtype)
+
+    def add(self, access: Access, view: View = as_it_is) -> str:
+        """Names count up, so that stages which differ only in their buffers share a kernel."""
+        name = f"operand{len(self.accesses)}"
+        self.accesses[name] = access._replace(layout=view(access.layout).spread(self.shape))
+        return name
+
+    def read(self, name: str, view: View = as_it_is, owner: str | None = None) -> Expr:
+        """A tensor's stored values. With an `owner`, it is first spread over that tensor."""
+        access = self.context.tensors[name]
+        if owner is not None:
+            access = access._replace(layout=access.layout.spread(self.context.shape(owner)))
+        return ir.operand(self.add(access, view), value_type(access.dtype))
+
+    def optional(self, name: str, view: View = as_it_is, owner: str | None = None) -> Expr | None:
+        return self.read(name, view, owner) if name in self.context.tensors else None
+
+    def quantization(self, name: str, view: View = as_it_is) -> list[Expr | None]:
+        return [self.optional(f"{name}_{kind}", view, name) for kind in ("scale", "zero_point")]
+
+    def value(self, name: str, view: View = as_it_is) -> Expr:
+        """A main input's real values: scale x (stored - zero point)."""
+        return self.arithmetic.dequantize(self.read(name, view), *self.quantization(name, view))
+
+    def finish(self, value: Expr, view: View = as_it_is) -> Write:
+        """The post-ops, then `dst`'s scale and zero point."""
+        for number, step in enumerate(self.context.post_ops):
+            tensors = self._post_op_tensors(f"post{number}", step, view)
+            value = apply_post_op(step, value, tensors, self.arithmetic, self.scalar)
+        value = self.arithmetic.quantize(value, *self.quantization("dst", view))
+        return Write(self.add(self.context.tensors["dst"], view), value)
+
+    def _post_op_tensors(self, prefix: str, step: PostOp, view: View) -> dict[str, Expr]:
+        result, tensors = self.context.tensors["dst"], {}
+        for suffix in step.suffixes:
+            access = self.context.tensors[prefix + suffix]
+            layout = access.layout
+            if suffix in ("_scale", "_zero_point") and step.kind == "binary":
+                layout = layout.spread(self.context.shape(prefix))
+            access = access._replace(layout=layout.spread(result.layout.shape))
+            tensors[suffix] = ir.operand(self.add(access, view), value_type(access.dtype))
+        if step.kind == "sum":
+            dtype = DTYPES[step.parameters[0] or result.dtype.name]
+            if dtype.bits != result.dtype.bits:
+                raise InvalidArgument(
+                    f"post_ops: the sum's dtype is {dtype} and the result's is {result.dtype.name}: "
+                    "it reads the same bytes, so the two must be of one size. Leave dtype out."
+                )
+            stored = result._replace(dtype=unpacked(dtype) if result.dtype.unpacked else dtype)
+            tensors[""] = ir.operand(self.add(stored, view), value_type(dtype))
+        return tensors
+
+    def fold(self, label: str, maths: FoldMaths, reduced_axes: Sequence[int] = ()) -> Fold:
+        return Fold(label, self.shape, self.accesses, self.scalars, maths, tuple(reduced_axes))
+
+    def map(self, label: str, *writes: Write) -> Fold:
+        (name, value), *others = writes
+        if value.operation == "operand" and not others:
+            source, result = self.accesses[value.attribute], self.accesses[name]
+            if source.dtype.name == result.dtype.name and source.dtype.kind != "boolean":
+                # A copy needs no decoding, keeps a NaN's payload, and is one kernel for each width.
+                for each in (value.attribute, name):
+                    access = self.accesses[each]
+                    self.accesses[each] = access._replace(dtype=raw_type(access.dtype))
+                raw = ir.operand(value.attribute, value_type(raw_type(source.dtype)))
+                writes = (Write(name, raw),)
+        return self.fold(label, FoldMaths(writes=writes))
+
+
+def temporary_like(name: str, shape: Sequence[int], dtype: DType) -> tuple[Access, dict[str, int]]:
+    """A row-major buffer that lives during the call, and its entry for `Plan.temporaries`."""
+    return Access(name, dtype, Layout.row_major(shape)), {name: dtype.bytes_for(math.prod(shape))}
+
+
+def copy_stage(label: str, source: Access, result: Access) -> Fold:
+    builder = Builder(Context({"src": source}, (), Arithmetic(F32, F32)), result.layout.shape)
+    value = builder.read("src")
+    return builder.map(label, Write(builder.add(result), value))

@@ -1,0 +1,83 @@
+"""What every operation provides. An operation knows shapes, types and meaning, and no target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from primforge.core.dtypes import F32, S32, DType, packed
+from primforge.core.layout import Arrangement
+from primforge.ir.stage import Packable, Plan
+from primforge.ops.building import Context
+from primforge.ops.sizes import Shape, check_spreads
+
+
+class Outline(NamedTuple):
+    """As much of a tensor as is known before every size is."""
+
+    shape: Shape
+    dtype: DType
+    arrangement: Arrangement
+
+
+Outlines: TypeAlias = Mapping[str, Outline]
+
+
+def row_major(rank: int) -> Arrangement:
+    return Arrangement(tuple(range(rank)))
+
+
+def summing_type(dtype: DType) -> DType:
+    """The default type of sums and products: at least s32, if they are of integers."""
+    return dtype if dtype.is_float or dtype.bits >= 32 else S32
+
+
+class Operation:
+    """Its `parameters` are a tuple of plain values: they are cache keys, and they are pickled."""
+
+    name: ClassVar[str]
+    inputs: ClassVar[tuple[str, ...]] = ("src",)
+    """In the signature's order. Those that are not `main` may be absent."""
+    main: ClassVar[tuple[str, ...]] = ("src",)
+    """The inputs that take a scale and a zero point, and whose types decide the precision."""
+    keyword_only: ClassVar[tuple[str, ...]] = ()
+    takes_list: ClassVar[bool] = False
+    """Its first argument is a list, of main inputs named src0, src1 and so on."""
+
+    def parameters(self, *given: Any) -> tuple[Any, ...]:
+        """Check and normalise the arguments that are not tensors. It accepts its own results."""
+        return given
+
+    def results(self, parameters: Any, tensors: Outlines) -> dict[str, Outline]:
+        """Check the shapes, and outline each result in its default type and layout."""
+        return {"dst": tensors["src"]}
+
+    def plan(self, parameters: Any, context: Context) -> Plan:
+        raise NotImplementedError
+
+    def packable(self, tensors: Outlines, real: DType) -> dict[str, Packable]:
+        """The inputs whose layout a schedule should choose, if they are constant or "any"."""
+        return {}
+
+    def main_names(self, names: Iterable[str]) -> list[str]:
+        if self.takes_list:
+            return [name for name in names if name.removeprefix("src").isdecimal()]
+        return list(self.main)
+
+    def outline(self, parameters: Any, tensors: Outlines) -> dict[str, Outline]:
+        """`results`, with the rules that scales, zero points and post-ops add to all operations."""
+        results = self.results(parameters, tensors)
+        shape, dtype, arrangement = results["dst"]
+        floats = False
+        for name, tensor in tensors.items():
+            owner = name.removesuffix("_scale").removesuffix("_zero_point")
+            if owner != name:
+                # The scale of what `out` held has no tensor of its own to go by.
+                target = tensors[owner].shape if owner in tensors else shape
+                check_spreads(name, tensor.shape, owner, target, groups=True)
+            elif name.startswith("post"):
+                check_spreads(name, tensor.shape, "the result", shape)
+            if owner != "dst" and not name.endswith("condition"):
+                floats |= tensor.dtype.is_float or name.endswith("_scale")
+        dtype = F32 if floats and not dtype.is_float else packed(dtype)
+        return {**results, "dst": Outline(shape, dtype, arrangement)}

@@ -1,0 +1,1 @@
+"""The CPU schedules. `choice` asks them in turn."""

@@ -1,0 +1,113 @@
+"""Which schedule runs a stage: tuned ones are asked first, and a general one never declines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from primforge.ir.capabilities import Capabilities
+from primforge.ir.launch import Declined, Launch, Schedule
+from primforge.ir.stage import Contraction, Fold, Plan, Stage
+from primforge.schedule import split
+from primforge.schedule.cpu import contractions, maps, reductions
+from primforge.schedule.cpu.dot_product import dot_product
+from primforge.schedule.cpu.vectors import ceiling, round_up
+from primforge.schedule.problem import Problem, problems_of
+from primforge.schedule.product import product_of
+
+Subject = TypeVar("Subject")
+
+_TUNED_MAPS = (maps.interleaving_map, maps.transposing_map)
+_TUNED_PRODUCTS = (contractions.packed_product, dot_product, contractions.direct_product)
+
+# These decide where a sum is cut, so they are the same on every machine.
+_ENOUGH_TASKS = 32
+_SMALLEST_PART = 1 << 15
+
+
+class _Chooser:
+    def __init__(self, cpu: Capabilities, general_only: bool) -> None:
+        self.cpu, self.general_only, self.schedule = cpu, general_only, Schedule()
+
+    def stage(self, stage: Stage) -> None:
+        if stage.is_empty:
+            return
+        self.schedule.account.append(f"{stage.label}: {type(stage).__name__} over {stage.shape}")
+        if isinstance(stage, Contraction):
+            self.contraction(stage)
+        else:
+            self.fold(stage)
+
+    def ask(
+        self,
+        tuned: Iterable[Callable[[Subject, Capabilities], Launch | Declined]],
+        general: Callable[[Subject, Capabilities], Launch],
+        subject: Subject,
+    ) -> None:
+        for candidate in tuned:
+            switched_off = Declined("PRIMFORGE_SCHEDULES is general")
+            answer = switched_off if self.general_only else candidate(subject, self.cpu)
+            if isinstance(answer, Launch):
+                self.schedule.add(answer)
+                return
+            self.schedule.account.append(f"  passed over {candidate.__name__}: {answer.reason}")
+        self.schedule.add(general(subject, self.cpu))
+
+    def contraction(self, stage: Contraction) -> None:
+        columns, depth = stage.shape[-2:]
+        product = product_of(stage)
+        if depth == 0 or product.rows.extent * columns == 1:
+            self.schedule.account.append("  runs as a Fold: no element is used twice")
+            self.fold(stage.as_fold())
+        else:
+            self.ask(_TUNED_PRODUCTS, contractions.general_product, product)
+
+    def fold(self, stage: Fold) -> None:
+        for problem in problems_of(stage):
+            if not stage.maths.passes:
+                self.ask(_TUNED_MAPS, maps.general_map, problem)
+                continue
+            direction = reductions.direction_of(problem, self.cpu)
+            phases = self.phases(problem, direction) if split.can_split(problem) else []
+            for phase in phases:
+                self.stage(phase)
+            if not phases:
+                self.schedule.add(reductions.general_reduction(problem, direction, self.cpu))
+
+    def phases(self, problem: Problem, direction: reductions.Direction) -> list[Fold]:
+        """Split a reduction whose results cannot fill a vector, or keep many cores busy."""
+        if not problem.reduced or problem.elements < _SMALLEST_PART // 8:
+            return []
+        guide, innermost = problem.guide, problem.reduced[-1]
+        if problem.kept and not self.general_only:
+            narrow = problem.kept[-1]
+            side_by_side = (narrow.steps[guide], innermost.steps[guide]) == (1, narrow.extent)
+            if side_by_side and narrow.extent < 32 and innermost.extent >= 512:
+                length = math.lcm(64 // math.gcd(narrow.extent, 64), split.period(innermost))
+                if 4 * length <= innermost.extent:
+                    return split.split(problem, innermost, length, self.schedule, interleaved=True)
+        rows = problem.elements // direction.row_length
+        tasks = rows if direction.along else rows // min(direction.kept[-1].extent, 1024)
+        # Across, each part writes a line of totals as long as the lines that it reads.
+        parts = min(
+            _ENOUGH_TASKS // tasks,
+            problem.elements // tasks // _SMALLEST_PART,
+            direction.row_length // 128,
+        )
+        axis = next((each for each in problem.reduced if each.extent >= 2 * parts), None)
+        if parts < 4 or axis is None:
+            return []
+        multiple = math.lcm(split.period(axis), 64 if axis.steps[guide] == 1 else 1)
+        length = round_up(ceiling(axis.extent, parts), multiple)
+        return (
+            split.split(problem, axis, length, self.schedule) if 2 * length <= axis.extent else []
+        )
+
+
+def schedule_plan(plan: Plan, cpu: Capabilities, general_only: bool) -> Schedule:
+    chooser = _Chooser(cpu, general_only)
+    chooser.schedule.temporaries.update(plan.temporaries)
+    for stage in plan.stages:
+        chooser.stage(stage)
+    return chooser.schedule

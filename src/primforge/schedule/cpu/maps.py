@@ -1,0 +1,198 @@
+"""Folds that reduce nothing: element-wise work and reorders."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from primforge.ir.capabilities import Capabilities
+from primforge.ir.expr import Expr, walk
+from primforge.ir.kernel import Kernel, broadcast, join, shuffle
+from primforge.ir.launch import Declined, Launch
+from primforge.ir.stage import Write
+from primforge.maths.conversions import storage_type
+from primforge.schedule.cpu import sweeps
+from primforge.schedule.cpu.costs import fold_nanoseconds, vector_widths
+from primforge.schedule.cpu.operands import Operands, moved
+from primforge.schedule.cpu.patterns import Description, Pattern, describe, grid
+from primforge.schedule.cpu.sweeps import Range
+from primforge.schedule.cpu.vectors import ZERO, block_range, ceiling, even_block, spans, tasks
+from primforge.schedule.nest import Axis, idle_axis
+from primforge.schedule.problem import Problem
+
+_TASK_ELEMENTS = 4096
+_MAX_CHANNELS = 4
+
+
+class MapRecipe(NamedTuple):
+    """The last two loops are rows and columns. Vectors run along the columns."""
+
+    writes: tuple[Write, ...]
+    patterns: tuple[Pattern, ...]
+    widths: tuple[int, ...]
+    transposes: bool = False
+    channels: int = 0
+    """If not 0, the number of rows: so few that each has its own code."""
+    interleaved: tuple[str, ...] = ()
+    """The operands that hold those rows side by side, as an image holds red, green and blue."""
+
+
+def _generate(recipe: MapRecipe, cpu: Capabilities) -> Kernel:
+    kernel = Kernel("map")
+    operands = Operands(kernel, cpu, recipe.patterns)
+    rank = len(recipe.patterns[0].steps)
+    values = [write.value for write in recipe.writes]
+    with tasks(kernel, rank) as position:
+        rows, columns = (
+            Range(axis, *block_range(kernel, axis, position[axis])) for axis in (rank - 2, rank - 1)
+        )
+        if recipe.channels:
+            _sweep_channels(operands, recipe, position, columns)
+        else:
+            sweep = sweeps.through_transpose if recipe.transposes else sweeps.along_rows
+            for visit in sweep(operands, values, position, rows, columns, recipe.widths):
+                operands.write(recipe.writes, *visit)
+    return kernel
+
+
+def _sweep_channels(
+    operands: Operands, recipe: MapRecipe, position: Sequence[Expr], columns: Range
+) -> None:
+    kernel, count, values = operands.kernel, recipe.channels, [each.value for each in recipe.writes]
+    leaves = [each for each in walk(values) if each.operation == "operand"]
+    rows = [moved(position, columns.axis - 1, ZERO + channel) for channel in range(count)]
+    steady = [operands.hoist(values, row, [columns.axis]) for row in rows]
+    for column, span in spans(kernel, *columns, recipe.widths):
+        places = [moved(row, columns.axis, column) for row in rows]
+        known = [dict(each) for each in steady]
+        whole = recipe.interleaved if span.used is None else ()
+        for leaf in leaves:
+            if (name := leaf.attribute) in whole:
+                stored = storage_type(operands.patterns[name].dtype)
+                mixed = kernel.load(operands.address(name, places[0]), stored, count * span.lanes)
+                for channel, each in enumerate(known):
+                    picked = shuffle(mixed, mixed, range(channel, mixed.lanes, count))
+                    each[leaf] = operands.decode(name, picked)
+        results = [
+            operands.evaluate(values, place, span, each)
+            for place, each in zip(places, known, strict=True)
+        ]
+        for number, (name, _) in enumerate(recipe.writes):
+            encoded = [broadcast(operands.encode(name, row[number]), span.lanes) for row in results]
+            if name in whole:
+                planes = join(encoded)
+                order = [at % count * span.lanes + at // count for at in range(planes.lanes)]
+                kernel.store(operands.address(name, places[0]), shuffle(planes, planes, order))
+            else:
+                for place, value in zip(places, encoded, strict=True):
+                    operands.store(name, place, value, span)
+
+
+def _arrange(problem: Problem, rows: Axis, columns: Axis) -> tuple[list[Axis], Description]:
+    outer = [axis for axis in problem.nest.axes if axis is not rows and axis is not columns]
+    axes, stage = [*outer, rows, columns], problem.stage
+    return axes, describe(
+        stage.accesses, problem.names, axes, problem.nest.offsets, stage.scalars,
+        inner=2, lane_axes=[len(axes) - 1],
+    )  # fmt: skip
+
+
+def _launch(
+    name: str,
+    problem: Problem,
+    cpu: Capabilities,
+    arranged: tuple[list[Axis], Description],
+    recipe: MapRecipe,
+    blocks: tuple[int, int],
+) -> Launch:
+    axes, description = arranged
+    *outer, rows, columns = (axis.extent for axis in axes)
+    arguments = description.arguments
+    arguments["block", len(outer)], arguments["block", len(outer) + 1] = blocks
+    count = grid(arguments, [*outer, ceiling(rows, blocks[0]), ceiling(columns, blocks[1])])
+    detail = f"loops {(*outer, rows, columns)}, blocks of {blocks}, {recipe.widths[0]} lanes"
+    serial = description.shares_bytes([write.name for write in recipe.writes])
+    time = fold_nanoseconds(problem, cpu) * (2 if recipe.transposes else 1)
+    return Launch(name, detail, _generate, recipe, arguments, count, time, serial=serial)
+
+
+def _widths(problem: Problem, cpu: Capabilities, patterns: Sequence[Pattern]) -> tuple[int, ...]:
+    values = [write.value for write in problem.stage.maths.writes]
+    return vector_widths(cpu, values, patterns, len(patterns[0].steps) - 1)
+
+
+def general_map(problem: Problem, cpu: Capabilities) -> Launch:
+    """Vectors run along the result's innermost axis, and gather what lies otherwise."""
+    idle = [idle_axis(len(problem.names)) for _ in range(2)]
+    *_, rows, columns = *idle, *problem.nest.axes
+    if columns.extent < _MAX_CHANNELS < rows.extent:
+        rows, columns = columns, rows
+    arranged = _arrange(problem, rows, columns)
+    patterns = arranged[1].patterns
+    recipe = MapRecipe(problem.stage.maths.writes, patterns, _widths(problem, cpu, patterns))
+    size = min(max(_TASK_ELEMENTS // 4, problem.elements // (16 * cpu.cores)), 4 * _TASK_ELEMENTS)
+    width = even_block(columns.extent, size, recipe.widths[0])
+    blocks = even_block(rows.extent, size // min(width, columns.extent)), width
+    return _launch("map", problem, cpu, arranged, recipe, blocks)
+
+
+def interleaving_map(problem: Problem, cpu: Capabilities) -> Launch | Declined:
+    """A few channels side by side are too short for a vector: shuffle whole vectors of them."""
+    stage, axes = problem.stage, problem.nest.axes
+    whole_bytes = [stage.accesses[name].dtype.storage_bits >= 8 for name in problem.names]
+    for rows in (axis for axis in axes if axis.extent <= _MAX_CHANNELS):
+        for columns in (axis for axis in axes if axis.extent >= 16):
+            interleaved = tuple(
+                name
+                for number, name in enumerate(problem.names)
+                if (rows.steps[number], columns.steps[number]) == (1, rows.extent)
+            )
+            if interleaved and all(whole_bytes):
+                arranged = _arrange(problem, rows, columns)
+                patterns = arranged[1].patterns
+                narrowest = min(stage.accesses[name].dtype.storage_bits for name in interleaved)
+                widths = (max(_widths(problem, cpu, patterns)[-1], 128 // narrowest),)
+                recipe = MapRecipe(
+                    stage.maths.writes, patterns, widths, False, rows.extent, interleaved
+                )
+                blocks = rows.extent, even_block(columns.extent, _TASK_ELEMENTS // 2, widths[0])
+                return _launch("interleaving_map", problem, cpu, arranged, recipe, blocks)
+    return Declined(f"no operand interleaves {_MAX_CHANNELS} or fewer long rows")
+
+
+def transposing_map(problem: Problem, cpu: Capabilities) -> Launch | Declined:
+    """Move tiles through registers, so that loads and stores are both contiguous."""
+    *others, columns = problem.nest.axes or [idle_axis(len(problem.names))]
+    if columns.steps[0] != 1:
+        return Declined("the result is not contiguous along any axis")
+    for number in range(1, len(problem.names)):
+        rows = next((axis for axis in others if axis.steps[number] == 1), None)
+        if rows is None or columns.distance(number) <= 1:
+            continue
+        arranged = _arrange(problem, rows, columns)
+        patterns, last = arranged[1].patterns, len(others)
+        across = [each for each in patterns if sweeps.lies_across(each, last - 1, last)]
+        if not across or rows.extent < sweeps.transpose_height(across):
+            continue
+        lanes = _widths(problem, cpu, patterns)[-1]
+        bits = patterns[0].dtype.storage_bits
+        # Wide enough to store 128 bits at once, but no wider than the rows are long.
+        wide = min(max(lanes, 128 // bits), 32)
+        lanes = min(lanes, 16, max(4, 1 << (columns.extent - 1).bit_length()))
+        widths = tuple(dict.fromkeys((wide, lanes) if columns.extent >= wide else (lanes,)))
+        recipe = MapRecipe(problem.stage.maths.writes, patterns, widths, transposes=True)
+        blocks = _transpose_blocks(rows, columns, number, across[0].dtype.storage_bits, bits)
+        return _launch("transposing_map", problem, cpu, arranged, recipe, blocks)
+    return Declined("no operand is contiguous along another axis than the result")
+
+
+def _transpose_blocks(
+    rows: Axis, columns: Axis, source: int, source_bits: int, result_bits: int
+) -> tuple[int, int]:
+    import os
+
+    if "TB" in os.environ:
+        a, b = map(int, os.environ["TB"].split(","))
+        return even_block(rows.extent, a, 16), even_block(columns.extent, b, 16)
+    width = even_block(columns.extent, 64, 32)
+    return even_block(rows.extent, _TASK_ELEMENTS // min(width, columns.extent), 16), width

@@ -1,0 +1,60 @@
+"""The one multiply kernel: a tile of accumulators that stays in registers while depth goes by.
+
+What is loaded decides the tiling. Scalars on the left and vectors on the right make an outer
+product, and vectors along the depth on both sides make dot products. The caller may run the tile
+over any number of stretches of depth, and then takes the accumulators and does as it likes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from primforge.core.dtypes import DType
+from primforge.ir.expr import Expr, constant, multiply_add
+from primforge.ir.kernel import Kernel
+
+
+class Tile:
+    def __init__(
+        self, kernel: Kernel, dtype: DType, lanes: int, rows: int, columns: int, copies: int = 1
+    ) -> None:
+        """`copies` of a small tile take steps in turn, so that no step waits for the one before."""
+        self._kernel, self.rows, self.columns = kernel, rows, columns
+        zero = constant(0, dtype)
+        self._copies = [
+            [[kernel.variable(zero, lanes) for _ in range(columns)] for _ in range(rows)]
+            for _ in range(copies)
+        ]
+        self._steps = 0
+
+    def step(self, left: Callable[[int], Expr], right: Callable[[int], Expr]) -> None:
+        """Add `left(row) * right(column)` to each accumulator."""
+        totals = self._copies[self._steps % len(self._copies)]
+        self._steps += 1
+
+        def add(row: int, column: int, first: Expr, second: Expr) -> None:
+            totals[row][column].set(multiply_add(first, second, totals[row][column].get()))
+
+        # The shorter side is held in registers, and the longer passes through a single one.
+        if self.columns <= self.rows:
+            held = [right(column) for column in range(self.columns)]
+            for row in range(self.rows):
+                passing = left(row)
+                for column, value in enumerate(held):
+                    add(row, column, passing, value)
+        else:
+            held = [left(row) for row in range(self.rows)]
+            for column in range(self.columns):
+                passing = right(column)
+                for row, value in enumerate(held):
+                    add(row, column, value, passing)
+
+    def totals(self) -> list[list[Expr]]:
+        first, *others = self._copies
+        return [
+            [
+                sum((copy[row][column].get() for copy in others), first[row][column].get())
+                for column in range(self.columns)
+            ]
+            for row in range(self.rows)
+        ]

@@ -1,0 +1,238 @@
+"""Reading and writing any operand, of any type and pattern, a vector at a time.
+
+Every schedule goes through here, so each of them handles every type, stride and tail.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from primforge.core.dtypes import BOOLEAN, POINTER, U8, U16, U64
+from primforge.ir.capabilities import Capabilities
+from primforge.ir.expr import Expr, lesser, substitute, walk
+from primforge.ir.kernel import (
+    Kernel,
+    advance,
+    broadcast,
+    join,
+    part,
+    reinterpret,
+    shuffle,
+    vector,
+)
+from primforge.ir.stage import Write
+from primforge.maths.conversions import decode, encode, storage_type
+from primforge.schedule.cpu.patterns import Blocked, Pattern, Stride
+from primforge.schedule.cpu.vectors import ZERO, Span, load_span, store_span
+
+Position: TypeAlias = Sequence[Expr]
+"""An index for each loop."""
+Known: TypeAlias = Mapping[Expr, Expr]
+"""Parts of a stage's maths whose values are at hand."""
+
+SINGLE = Span(0, 1)
+
+
+def moved(position: Position, axis: int, index: Expr) -> list[Expr]:
+    return [*position[:axis], index, *position[axis + 1 :]]
+
+
+def _reverse(value: Expr) -> Expr:
+    return shuffle(value, value, range(value.lanes - 1, -1, -1))
+
+
+def steady_parts(values: Iterable[Expr], varies: Callable[[Expr], bool]) -> list[Expr]:
+    """The largest subexpressions that read something, but no leaf that `varies`."""
+    values = list(values)
+    moving: set[Expr] = set()
+    reading: set[Expr] = set()
+    wanted = list(values)
+    for each in walk(values):
+        leaf = each.operation in ("operand", "reduced")
+        # A mask is cheaper to make again than to keep, so its arguments are kept in its place.
+        if (leaf and varies(each)) or (each.dtype is BOOLEAN and not each.is_constant):
+            moving.add(each)
+        if leaf or not reading.isdisjoint(each.arguments):
+            reading.add(each)
+        if each in moving or not moving.isdisjoint(each.arguments):
+            moving.add(each)
+            wanted += each.arguments
+    return [each for each in dict.fromkeys(wanted) if each in reading and each not in moving]
+
+
+class Operands:
+    def __init__(self, kernel: Kernel, cpu: Capabilities, patterns: Iterable[Pattern]) -> None:
+        self.kernel, self.cpu = kernel, cpu
+        self.patterns = {pattern.name: pattern for pattern in patterns}
+
+    def varies(self, name: str, axes: Iterable[int]) -> bool:
+        return any(self.patterns[name].steps[axis] != "zero" for axis in axes)
+
+    def stride(self, name: str, axis: int) -> Expr | int:
+        step = self.patterns[name].steps[axis]
+        fixed = {"zero": 0, "unit": 1, "reversed": -1}
+        return fixed[step] if step in fixed else self.kernel.argument((name, axis))
+
+    def _offsets(self, name: str, position: Position) -> list[Expr]:
+        argument, offsets = self.kernel.argument, []
+        for axis, (step, index) in enumerate(zip(self.patterns[name].steps, position, strict=True)):
+            if isinstance(step, Blocked):
+                index = index + argument((name, axis, "start"))
+                for level in range(step.blocks):
+                    extent = argument((name, axis, "extent", level))
+                    if step.powers_of_two:
+                        outer = index >> argument((name, axis, "shift", level))
+                        digit = index & extent - 1
+                    else:
+                        outer = (index.cast(U64) // extent.cast(U64)).cast(index.dtype)
+                        digit = index - outer * extent
+                    offsets.append(digit * argument((name, axis, "stride", level)))
+                    index = outer
+            offsets.append(index * self.stride(name, axis))
+        return offsets
+
+    def address(self, name: str, position: Position) -> Expr:
+        """Of the byte that holds an element."""
+        dtype, address = self.patterns[name].dtype, self.kernel.argument(name, POINTER)
+        if dtype.storage_bits < 8:
+            return advance(address, self._nibble(name, position) >> 1)
+        for offset in self._offsets(name, position):
+            address = advance(address, offset, storage_type(dtype))
+        return address
+
+    def _nibble(self, name: str, position: Position) -> Expr:
+        return sum(self._offsets(name, position), self.kernel.argument((name, "offset")))
+
+    def _shift(self, name: str, position: Position) -> Expr:
+        return ((self._nibble(name, position) & 1) << 2).cast(U8)
+
+    def _movement(self, name: str, span: Span) -> Stride | Blocked:
+        """How the lanes of a span lie: still `Blocked` if it may cross a block's edge."""
+        pattern = self.patterns[name]
+        step = pattern.steps[span.axis]
+        if isinstance(step, Blocked) and span.lanes <= step.run:
+            step = step.innermost
+        if step == "reversed" and (span.used is not None or pattern.dtype.storage_bits < 8):
+            return "any"
+        whole_bytes = pattern.paired and span.used is None
+        if step == "unit" and pattern.dtype.storage_bits < 8 and not whole_bytes:
+            return "any"
+        return step
+
+    def _pieces(self, step: Blocked, position: Position, span: Span) -> list[tuple[Position, Span]]:
+        first = position[span.axis]
+        return [
+            (moved(position, span.axis, first + lane), Span(span.axis, step.run))
+            for lane in range(0, span.lanes, step.run)
+        ]
+
+    def load(self, name: str, position: Position, span: Span = SINGLE) -> Expr:
+        """Elements as they are stored. The result is one scalar if the lanes would all be equal."""
+        kernel, dtype = self.kernel, self.patterns[name].dtype
+        stored = storage_type(dtype)
+        step = "zero" if span.lanes == 1 else self._movement(name, span)
+        if step == "zero":
+            value = kernel.load(self.address(name, position), stored)
+            return value >> self._shift(name, position) if dtype.storage_bits < 8 else value
+        if step == "unit" and dtype.storage_bits < 8:
+            pairs = kernel.load(self.address(name, position), U8, span.lanes // 2).cast(U16)
+            return reinterpret((pairs | pairs << 4) & 0x0F0F, U8)
+        if step == "unit":
+            return load_span(kernel, self.cpu, self.address(name, position), stored, span)
+        if step == "reversed":
+            last = advance(self.address(name, position), 1 - span.lanes, stored)
+            return _reverse(kernel.load(last, stored, span.lanes))
+        if isinstance(step, Blocked) and step.run >= 4 and span.used is None:
+            pieces = self._pieces(step, position, span)
+            return join([broadcast(self.load(name, *piece), step.run) for piece in pieces])
+        if step == "any" and dtype.storage_bits >= 8:
+            address = self.address(name, position)
+            stride = self._lane_stride(name, span.axis)
+            lanes = [ZERO + lane for lane in range(span.lanes)]
+            if span.used is not None:  # Spare lanes read the last element again.
+                lanes = [lesser(lane, span.used - 1) for lane in lanes]
+            return vector(
+                [kernel.load(advance(address, n * stride, stored), stored) for n in lanes]
+            )
+        # A loop keeps the code small where each lane needs its own division or shift.
+        buffer = kernel.allocate(stored.bytes_for(span.lanes))
+        kernel.store(buffer, broadcast(ZERO.cast(stored), span.lanes))
+        with kernel.loop(
+            0, span.lanes if span.used is None else span.used, never_empty=True
+        ) as lane:
+            place = moved(position, span.axis, position[span.axis] + lane)
+            kernel.store(advance(buffer, lane, stored), self.load(name, place))
+        return kernel.load(buffer, stored, span.lanes)
+
+    def _lane_stride(self, name: str, axis: int) -> Expr | int:
+        if isinstance(self.patterns[name].steps[axis], Blocked):
+            return self.kernel.argument((name, axis, "stride", 0))
+        return self.stride(name, axis)
+
+    def store(self, name: str, position: Position, value: Expr, span: Span = SINGLE) -> None:
+        """Elements that are already encoded."""
+        kernel, narrow = self.kernel, self.patterns[name].dtype.storage_bits < 8
+        value = broadcast(value, span.lanes)
+        step = "zero" if span.lanes == 1 else self._movement(name, span)
+        if span.lanes == 1:
+            address = self.address(name, position)
+            if narrow:
+                shift = self._shift(name, position)
+                value = kernel.load(address, U8) & (0xF0 >> shift) | value << shift
+            kernel.store(address, value)
+        elif step == "unit" and narrow:
+            pairs = reinterpret(value, U16)
+            kernel.store(self.address(name, position), (pairs | pairs >> 4).cast(U8))
+        elif step == "unit":
+            store_span(kernel, self.cpu, self.address(name, position), value, span)
+        elif isinstance(step, Blocked) and step.run >= 4 and span.used is None:
+            for number, (place, piece) in enumerate(self._pieces(step, position, span)):
+                self.store(name, place, part(value, number * step.run, step.run), piece)
+        elif step in ("any", "reversed") and not narrow and span.used is None:
+            address, stride = self.address(name, position), self._lane_stride(name, span.axis)
+            for number in range(span.lanes):
+                kernel.store(advance(address, number * stride, value.dtype), part(value, number, 1))
+        else:
+            buffer = kernel.allocate(value.dtype.bytes_for(span.lanes))
+            kernel.store(buffer, value)
+            count = span.lanes if span.used is None else span.used
+            with kernel.loop(0, count, never_empty=True) as lane:
+                place = moved(position, span.axis, position[span.axis] + lane)
+                self.store(
+                    name, place, kernel.load(advance(buffer, lane, value.dtype), value.dtype)
+                )
+
+    def decode(self, name: str, stored: Expr) -> Expr:
+        return decode(stored, self.patterns[name].dtype, self.cpu.converts_half)
+
+    def encode(self, name: str, value: Expr) -> Expr:
+        return encode(value, self.patterns[name].dtype, self.cpu.converts_half)
+
+    def evaluate(
+        self, values: Sequence[Expr], position: Position, span: Span, known: Known
+    ) -> list[Expr]:
+        """A stage's maths at one place. Only the operands that are still needed are read."""
+        leaves = dict(known)
+        for each in walk(values, known):
+            if each.operation == "operand":
+                leaves[each] = self.decode(
+                    each.attribute, self.load(each.attribute, position, span)
+                )
+            elif each.operation == "scalar":
+                leaves[each] = self.kernel.argument(("scalar", each.attribute), each.dtype)
+        return [substitute(value, leaves) for value in values]
+
+    def write(self, writes: Sequence[Write], position: Position, span: Span, known: Known) -> None:
+        """Every operand is read before any result is stored, so a result may lie on an operand."""
+        values = self.evaluate([write.value for write in writes], position, span, known)
+        for write, value in zip(writes, values, strict=True):
+            self.store(write.name, position, self.encode(write.name, value), span)
+
+    def hoist(self, values: Sequence[Expr], position: Position, axes: Sequence[int]) -> Known:
+        """Compute now whatever stays the same along `axes`."""
+        parts = steady_parts(
+            values, lambda leaf: leaf.operation != "operand" or self.varies(leaf.attribute, axes)
+        )
+        results = self.evaluate(parts, position, SINGLE, {})
+        return {each: self.kernel.let(result) for each, result in zip(parts, results, strict=True)}

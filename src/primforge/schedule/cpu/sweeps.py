@@ -1,0 +1,114 @@
+"""Two ways to visit a rectangle a vector at a time: along its rows, or through a transpose.
+
+Both are generators: the body of the caller's `for` is generated inside the loops. Maps, reorders,
+the packing of a product's operands and its epilogue are all one of these.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from primforge.ir.expr import Expr, lesser, walk
+from primforge.ir.kernel import join
+from primforge.schedule.cpu.operands import Known, Operands, Position, moved
+from primforge.schedule.cpu.patterns import Pattern
+from primforge.schedule.cpu.vectors import Span, spans, transpose_groups
+
+
+class Range(NamedTuple):
+    """A part of one loop. It is never empty."""
+
+    axis: int
+    first: Expr
+    stop: Expr
+
+
+class Visit(NamedTuple):
+    position: Position
+    span: Span
+    known: Known
+
+
+def along_rows(
+    operands: Operands,
+    values: Sequence[Expr],
+    position: Position,
+    rows: Range,
+    columns: Range,
+    widths: Sequence[int],
+) -> Iterator[Visit]:
+    kernel = operands.kernel
+    with kernel.loop(rows.first, rows.stop, never_empty=True) as row:
+        position = moved(position, rows.axis, row)
+        known = operands.hoist(values, position, [columns.axis])
+        for column, span in spans(kernel, *columns, widths):
+            yield Visit(moved(position, columns.axis, column), span, known)
+
+
+def lies_across(pattern: Pattern, row_axis: int, column_axis: int) -> bool:
+    """Whether an operand is contiguous down the rows, where vectors run along the columns."""
+    return (
+        pattern.steps[row_axis] == "unit"
+        and pattern.steps[column_axis] == "any"
+        and pattern.dtype.storage_bits >= 8
+    )
+
+
+def transpose_height(patterns: Sequence[Pattern]) -> int:
+    """How many rows go through registers at once: 128 bits of them, as shuffles stay within that."""
+    return min(8, *(128 // pattern.dtype.storage_bits for pattern in patterns))
+
+
+def through_transpose(
+    operands: Operands,
+    values: Sequence[Expr],
+    position: Position,
+    rows: Range,
+    columns: Range,
+    widths: Sequence[int],
+) -> Iterator[Visit]:
+    """Needs an operand that `lies_across`, and the row loop's extent at least `transpose_height`.
+
+    Short loads that are inserted into vectors do the half of the transpose that crosses 128-bit
+    lanes, on the load ports, which leaves the shuffle port two steps for each vector.
+    """
+    kernel = operands.kernel
+    across = [
+        leaf
+        for leaf in walk(values)
+        if leaf.operation == "operand"
+        and lies_across(operands.patterns[leaf.attribute], rows.axis, columns.axis)
+    ]
+    height = transpose_height([operands.patterns[leaf.attribute] for leaf in across])
+    down = Span(rows.axis, height)
+
+    def tile(top: Expr, column: Expr, span: Span) -> list[dict[Expr, Expr]]:
+        known: list[dict[Expr, Expr]] = [{} for _ in range(height)]
+        indices = [column + lane for lane in range(span.lanes)]
+        if span.used is not None:
+            indices = [lesser(index, columns.stop - 1) for index in indices]
+        corner = moved(position, rows.axis, top)
+        for leaf in across:
+            name = leaf.attribute
+            pieces = [operands.load(name, moved(corner, columns.axis, at), down) for at in indices]
+            joined = [join(pieces[number::height]) for number in range(height)]
+            for each, stored in zip(known, transpose_groups(joined), strict=True):
+                each[leaf] = operands.decode(name, stored)
+        return known
+
+    widths = [max(width, height) for width in widths]
+    whole = kernel.let(rows.stop - ((rows.stop - rows.first) & height - 1))
+    with kernel.loop(rows.first, whole, height) as top:
+        for column, span in spans(kernel, *columns, list(dict.fromkeys(widths))):
+            for number, known in enumerate(tile(top, column, span)):
+                place = moved(moved(position, rows.axis, top + number), columns.axis, column)
+                yield Visit(place, span, known)
+    # The last rows are read with some that came before, but only they are visited.
+    with kernel.when(whole < rows.stop):
+        top = lesser(whole, kernel.argument(("extent", rows.axis)) - height)
+        for column, span in spans(kernel, *columns, widths[-1:]):
+            for number, known in enumerate(tile(top, column, span)):
+                with kernel.when((top + number >= whole) & (top + number < rows.stop)):
+                    place = moved(moved(position, rows.axis, top + number), columns.axis, column)
+                    yield Visit(place, span, known)

@@ -1,0 +1,62 @@
+"""A contraction as schedules see it: batch loops, then one loop each of rows, columns and depth."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from primforge.ir.expr import Expr
+from primforge.ir.stage import Contraction, ContractionMaths, operand_names
+from primforge.schedule.nest import Axis, idle_axis, merge, whole_axis
+
+
+class Product(NamedTuple):
+    stage: Contraction
+    maths: ContractionMaths
+    names: tuple[str, ...]
+    """Of the operands, the result first."""
+    batch: list[Axis]
+    rows: Axis
+    columns: Axis
+    depth: Axis
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [*self.batch, self.rows, self.columns, self.depth]
+
+    @property
+    def offsets(self) -> list[int]:
+        return [self.stage.accesses[name].layout.offset for name in self.names]
+
+    @property
+    def count(self) -> int:
+        """How many matrix products the batch holds."""
+        return math.prod([axis.extent for axis in self.batch])
+
+    def main_operand(self, side: Expr) -> int:
+        """The tensor of one side, as opposed to its scales and zero points."""
+        return self.names.index(operand_names(side)[0])
+
+    def transposed(self) -> Product:
+        """The same sums with the two sides exchanged."""
+        maths = self.maths._replace(left=self.maths.right, right=self.maths.left)
+        return self._replace(maths=maths, rows=self.columns, columns=self.rows)
+
+
+def product_of(stage: Contraction) -> Product:
+    maths = stage.maths
+    values = [maths.left, maths.right, *(write.value for write in maths.writes)]
+    read = [name for value in values for name in operand_names(value)]
+    names = tuple(dict.fromkeys([*(write.name for write in maths.writes), *read]))
+    layouts = [stage.accesses[name].layout for name in names]
+    *outer, columns, depth = (
+        whole_axis(size, [layout.dimensions[number] for layout in layouts])
+        for number, size in enumerate(stage.shape)
+    )
+    # Any axis along which the right side stands still can be the rows: a shared batch is, too.
+    outer = merge(outer)
+    right = [names.index(name) for name in operand_names(maths.right)]
+    shared = [axis for axis in outer if all(axis.steps[number] == 0 for number in right)]
+    rows = max(reversed(shared), key=lambda axis: axis.extent, default=idle_axis(len(names)))
+    batch = [axis for axis in outer if axis is not rows]
+    return Product(stage, maths, names, batch, rows, columns, depth)

@@ -1,0 +1,106 @@
+"""A schedule as the words that the runner reads, with its kernels compiled or found in the cache."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from primforge.core.cache import BoundedCache
+from primforge.core.dtypes import DType
+from primforge.core.errors import OutOfMemory
+from primforge.core.settings import MAX_THREADS
+from primforge.ir.expr import constant
+from primforge.ir.launch import Address, Launch, Schedule
+from primforge.targets.cpu import compiler
+from primforge.targets.cpu.instruction_sets import InstructionSet
+from primforge.targets.cpu.records import SCRATCH
+
+_NANOSECONDS_PER_THREAD = 1500
+"""Handing work to a spinning thread and hearing back takes about a third of this."""
+_NANOSECONDS_UNDER_GIL = 5000
+_LONGEST_RUN_NANOSECONDS = 2_000_000
+_PAGE = 4096
+
+
+class _Compiled(NamedTuple):
+    code: compiler.Code
+    address: int
+    arguments: tuple[tuple[Hashable, DType], ...]
+
+
+_kernels: BoundedCache[_Compiled] = BoundedCache(1024)
+
+
+class Program(np.ndarray[Any, np.dtype[np.int64]]):
+    """The words, which keep alive the code that they point to."""
+
+    kernels: list[_Compiled]
+
+
+def _compiled(launch: Launch, row: InstructionSet) -> _Compiled:
+    key = (launch.generate, launch.recipe, row)
+    found = _kernels.get(key)
+    if found is None:
+        kernel = launch.generate(launch.recipe, row.capabilities)
+        code = compiler.load([kernel], row)
+        arguments = tuple((name, value.dtype) for name, value in kernel.arguments.items())
+        found = _kernels.put(key, _Compiled(code, code.address(kernel.name), arguments))
+    return found
+
+
+def _word(value: float, dtype: DType) -> int:
+    """The word whose first bytes hold `value`. Both architectures put the low bytes first."""
+    if not dtype.is_float:
+        return int(value) - (1 << 64 if value >= 1 << 63 else 0)
+    stored = struct.pack("<d" if dtype.bits == 64 else "<f4x", constant(value, dtype).attribute)
+    return int.from_bytes(stored, "little", signed=True)
+
+
+def _pages(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE
+
+
+def assemble(schedule: Schedule, arrays: Mapping[str, int], row: InstructionSet) -> Program:
+    """`arrays` says where each buffer comes among a call's arrays."""
+    launches = schedule.launches
+    kernels = [_compiled(launch, row) for launch in launches]
+    shared = _pages(max([8 * len(kernel.arguments) + 32 for kernel in kernels], default=0))
+    places = {name: (number, 0) for name, number in arrays.items()}
+    for name, size in schedule.temporaries.items():
+        places[name] = SCRATCH, shared
+        shared += _pages(size)
+    own = _pages(max([launch.scratch_bytes for launch in launches], default=0))
+    if shared + own * MAX_THREADS >= 1 << 62:
+        raise OutOfMemory(f"The call needs {shared + own:,} bytes of scratch. Use smaller tensors.")
+
+    steps, most = [], 1
+    for launch, kernel in zip(launches, kernels, strict=True):
+        words, relocations = [], []
+        for name, dtype in kernel.arguments:
+            value = launch.arguments[name]
+            if isinstance(value, Address):
+                array, start = places[value.buffer]
+                relocations += [len(words), array]
+                words.append(start + value.byte_offset)
+            else:
+                words.append(_word(value, dtype))
+        words += [0] * (-len(words) % 4)  # The runner copies four at a time.
+        worthwhile = min(launch.tasks, int(launch.nanoseconds) // _NANOSECONDS_PER_THREAD)
+        threads = 1 if launch.serial else max(1, min(worthwhile, MAX_THREADS))
+        most = max(most, threads)
+        each = min(int(launch.nanoseconds / launch.tasks) + 1, 1 << 40)
+        run = max(1, _LONGEST_RUN_NANOSECONDS // each)
+        steps += [kernel.address, launch.tasks, threads, each, run, len(words)]
+        steps += [len(relocations) // 2, *words, *relocations]
+    long = sum(launch.nanoseconds for launch in launches) > _NANOSECONDS_UNDER_GIL
+    program = np.array([len(launches), most, long, shared, own, *steps], np.int64).view(Program)
+    program.kernels = kernels
+    return program
+
+
+def source(launch: Launch, row: InstructionSet, *, assembly: bool) -> str:
+    functions = [launch.generate(launch.recipe, row.capabilities)]
+    return (compiler.assembly if assembly else compiler.llvm_text)(functions, row)

@@ -1,0 +1,72 @@
+"""The memory that Python and the generated runner share, as 64-bit words."""
+
+from enum import IntEnum
+
+
+class Header(IntEnum):
+    """The start of a program. Its steps follow."""
+
+    STEPS = 0
+    THREADS = 1
+    """The most that any step can use."""
+    RELEASES_GIL = 2
+    SHARED_BYTES = 3
+    """Of scratch: one step's arguments, then the temporaries."""
+    THREAD_BYTES = 4
+    WORDS = 5
+
+
+class Step(IntEnum):
+    """One launch. Its arguments follow, then an (argument, buffer) pair for each to relocate."""
+
+    KERNEL = 0
+    TASKS = 1
+    THREADS = 2
+    TASK_NANOSECONDS = 3
+    LONGEST_RUN = 4
+    """How many tasks may run between two looks for a signal."""
+    ARGUMENTS = 5
+    RELOCATIONS = 6
+    WORDS = 7
+
+
+SCRATCH = -1
+"""In a relocation, the buffer that is the call's scratch. The call's own arrays count from 0."""
+
+
+class Pool(IntEnum):
+    """The process's team of threads. A `Member` for each follows; the caller's is the first."""
+
+    LIMIT = 0
+    TAKEN = 1
+    STARTED = 2
+    SPARE_SCRATCH = 3
+    """The last call's scratch, whose first word is its size. Fresh pages are slow to touch."""
+    MEMORY_ERROR = 4
+    MEMORY_MESSAGE = 5
+    WORKER = 6
+    WORDS = 16
+
+
+class Member(IntEnum):
+    """One thread. Its job and its share of the tasks lie on cache lines of their own."""
+
+    STATE = 0
+    KERNEL = 1
+    ARGUMENTS = 2
+    SCRATCH = 3
+    THREADS = 4
+    RUN = 5
+    NUMBER = 6
+    ALARM = 7
+    """A lock that the thread sleeps on."""
+    NEXT_TASK = 16
+    STOP_TASK = 17
+    WORDS = 32
+
+
+class State(IntEnum):
+    IDLE = 0
+    ASLEEP = 1
+    ASSIGNED = 2
+    RUNNING = 3

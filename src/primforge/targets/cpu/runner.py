@@ -1,0 +1,286 @@
+"""The generated code that runs a program: a Python builtin, and the loop of a worker thread.
+
+Each thread starts on its own share of the tasks, so that repeated calls find their data in the same
+core's cache, and then helps with the others' shares. The caller never waits for a worker that has
+not started: it takes the job back. So a worker that is asleep, or has lost its core to another
+process, costs only its help. Threads and locks are CPython's, which has them on every system.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from primforge.core.dtypes import POINTER, S32, S64
+from primforge.ir.expr import Expr, constant, greater, lesser, where
+from primforge.ir.kernel import Function, Variable, advance, integer
+from primforge.targets.cpu.records import SCRATCH, Header, Member, Pool, State, Step
+
+PYTHON_FUNCTIONS = (
+    "Py_IncRef",
+    "PyErr_CheckSignals",
+    "PyErr_SetString",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyMem_RawFree",
+    "PyMem_RawMalloc",
+    "PyThread_acquire_lock",
+    "PyThread_allocate_lock",
+    "PyThread_free_lock",
+    "PyThread_release_lock",
+    "PyThread_start_new_thread",
+)
+
+_SPINS_BEFORE_SLEEP = 1 << 14
+"""About 0.3 ms, which bridges the Python between two calls."""
+_SPINS_BETWEEN_YIELDS = 1 << 8
+_RUNS_PER_SHARE = 8
+_NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 20_000_000
+_LARGEST_SPARE_SCRATCH = 32 << 20
+_PAGE = 4096
+_ABANDONED = 1 << 62
+# NumPy's C interface fixes an array's data pointer as the first field after the object's header.
+_ARRAY_DATA = object.__basicsize__
+# The control bits of the floating-point mode, and their usual values.
+_FLOAT_MODES = {"x86_64": (~0x3F, 0x1F80), "aarch64": (-1, 0)}
+
+
+class _Runner(Function):
+    """What the caller's and the workers' functions have in common."""
+
+    def get(self, record: Expr, field: Expr | int) -> Expr:
+        return self.load(advance(record, field, S64), S64)
+
+    def set(self, record: Expr, field: Expr | int, value: Expr | int) -> None:
+        stored = value.cast(S64) if isinstance(value, Expr) else integer(value)
+        self.store(advance(record, field, S64), stored)
+
+    def array_data(self, array: Expr) -> Expr:
+        return self.load(advance(array, _ARRAY_DATA), POINTER)
+
+    def spin(self, spins: Variable) -> Expr:
+        self.call("pause")
+        spins.set(count := spins.get() + 1)
+        with self.when(count & _SPINS_BETWEEN_YIELDS - 1 == 0):
+            self.call("yield_core")
+        return count
+
+    @contextmanager
+    def usual_float_mode(self, architecture: str) -> Iterator[None]:
+        """Another library may have this thread flush subnormals, and its neighbours not."""
+        mask, usual = _FLOAT_MODES[architecture]
+        saved, wanted = self.allocate(4), self.allocate(4)
+        self.call("save_float_mode", saved)
+        unusual = self.load(saved, S32) & mask != usual
+        with self.when(unusual):
+            self.store(wanted, constant(usual, S32))
+            self.call("load_float_mode", wanted)
+        yield
+        with self.when(unusual):
+            self.call("load_float_mode", saved)
+
+    def work(self, member: Expr, after_run: Callable[[Expr], None]) -> None:
+        """Run tasks until no share has any left."""
+        kernel, arguments, scratch = (
+            self.get(member, field).cast(POINTER)
+            for field in (Member.KERNEL, Member.ARGUMENTS, Member.SCRATCH)
+        )
+        threads, run, number = (
+            self.get(member, field) for field in (Member.THREADS, Member.RUN, Member.NUMBER)
+        )
+        with self.loop(0, threads, never_empty=True) as turn:
+            distance = where(number + turn < threads, turn, turn - threads)
+            share = self.let(advance(member, distance * Member.WORDS, S64))
+            with self.repeat() as claiming:
+                first = self.atomic("add", advance(share, Member.NEXT_TASK, S64), run)
+                stop = self.get(share, Member.STOP_TASK)
+                with self.when(first < stop):
+                    self.call(kernel, arguments, first, lesser(first + run, stop), scratch)
+                    after_run(run)
+                claiming.condition = first + run < stop
+
+
+def _member(pool: Expr, number: Expr | int) -> Expr:
+    return advance(pool, integer(number) * Member.WORDS + Pool.WORDS, S64)
+
+
+def worker(architecture: str) -> Function:
+    code = _Runner("worker", [POINTER])
+    (member,) = code.parameters
+    with code.usual_float_mode(architecture):
+        spins = code.variable(0)
+        with code.repeat() as forever:
+            with code.when(code.atomic("load", member) == State.ASSIGNED):
+                found = code.atomic("compare_exchange", member, State.ASSIGNED, State.RUNNING)
+                with code.when(found == State.ASSIGNED):
+                    code.work(member, lambda _: None)
+                    code.atomic("store", member, State.IDLE)
+                spins.set(0)
+            with code.otherwise(), code.when(code.spin(spins) > _SPINS_BEFORE_SLEEP):
+                found = code.atomic("compare_exchange", member, State.IDLE, State.ASLEEP)
+                with code.when(found == State.IDLE):
+                    alarm = code.get(member, Member.ALARM).cast(POINTER)
+                    code.call_for(S32, "PyThread_acquire_lock", alarm, constant(1, S32))
+                spins.set(0)
+            forever.condition = integer(0) == 0
+    return code
+
+
+class _Launcher(_Runner):
+    """`launch(program, result, *arrays) -> result`, a METH_FASTCALL builtin bound to the pool."""
+
+    def __init__(self, architecture: str) -> None:
+        super().__init__("launch", [POINTER, POINTER, S64])
+        pool, objects, _ = self.parameters
+        self.pool, self.arrays = self.array_data(pool), advance(objects, 2, POINTER)
+        self.program = self.array_data(self.load(objects, POINTER))
+        self.failed, self.unchecked = self.variable(0), self.variable(0)
+        self.python_state = self.variable(constant(0, POINTER))
+        self.releases_gil = self.get(self.program, Header.RELEASES_GIL) != 0
+        with self.team() as threads, self.scratch(threads) as scratch:
+            with self.when(self.releases_gil):
+                self.python_state.set(self.call_for(POINTER, "PyEval_SaveThread"))
+            with self.usual_float_mode(architecture):
+                self.steps(threads, scratch)
+            with self.when(self.releases_gil):
+                self.call("PyEval_RestoreThread", self.python_state.get())
+        result = self.variable(constant(0, POINTER))
+        with self.when(self.failed.get() == 0):
+            result.set(self.load(advance(objects, 1, POINTER), POINTER))
+            self.call("Py_IncRef", result.get())
+        self.result = result.get()
+
+    @contextmanager
+    def team(self) -> Iterator[Expr]:
+        """How many threads this call has. While another call has the pool, that is one."""
+        wanted = lesser(self.get(self.program, Header.THREADS), self.get(self.pool, Pool.LIMIT))
+        taken = advance(self.pool, Pool.TAKEN, S64)
+        threads, owns = self.variable(1), self.variable(0)
+        with self.when(wanted > 1), self.when(self.atomic("exchange", taken, 1) == 0):
+            owns.set(1)
+            with self.loop(self.get(self.pool, Pool.STARTED) + 1, wanted):
+                self.start_worker()
+            threads.set(lesser(wanted, self.get(self.pool, Pool.STARTED) + 1))
+        yield threads.get()
+        with self.when(owns.get() != 0):
+            self.atomic("store", taken, 0)
+
+    def start_worker(self) -> None:
+        """If the system has no thread to give, the call goes on with those that it has."""
+        number = self.get(self.pool, Pool.STARTED) + 1
+        member, alarm = _member(self.pool, number), self.call_for(POINTER, "PyThread_allocate_lock")
+        with self.when(alarm.cast(S64) != 0):
+            self.call_for(S32, "PyThread_acquire_lock", alarm, constant(1, S32))
+            self.set(member, Member.STATE, State.IDLE)
+            self.set(member, Member.ALARM, alarm)
+            entry = self.get(self.pool, Pool.WORKER).cast(POINTER)
+            with self.when(self.call_for(S32, "PyThread_start_new_thread", entry, member) != -1):
+                self.set(self.pool, Pool.STARTED, number)
+            with self.otherwise():
+                self.call("PyThread_free_lock", alarm)
+
+    @contextmanager
+    def scratch(self, threads: Expr) -> Iterator[Expr]:
+        spare = advance(self.pool, Pool.SPARE_SCRATCH, S64)
+        each = self.get(self.program, Header.THREAD_BYTES)
+        size = self.get(self.program, Header.SHARED_BYTES) + threads * each + 2 * _PAGE
+        block = self.variable(self.atomic("exchange", spare, 0))
+        with self.when(block.get() != 0), self.when(self.get(block.get().cast(POINTER), 0) < size):
+            self.call("PyMem_RawFree", block.get().cast(POINTER))
+            block.set(0)
+        with self.when(block.get() == 0):
+            block.set(self.call_for(POINTER, "PyMem_RawMalloc", size).cast(S64))
+            with self.when(block.get() != 0):
+                self.set(block.get().cast(POINTER), 0, size)
+        address = block.get()
+        with self.when(address != 0):
+            yield ((address + 8 + _PAGE - 1) & -_PAGE).cast(POINTER)
+            unwanted = self.variable(address)
+            with self.when(self.get(address.cast(POINTER), 0) <= _LARGEST_SPARE_SCRATCH):
+                unwanted.set(self.atomic("exchange", spare, address))
+            with self.when(unwanted.get() != 0):
+                self.call("PyMem_RawFree", unwanted.get().cast(POINTER))
+        with self.otherwise():
+            fields = Pool.MEMORY_ERROR, Pool.MEMORY_MESSAGE
+            self.call("PyErr_SetString", *(self.get(self.pool, at).cast(POINTER) for at in fields))
+            self.failed.set(1)
+
+    def steps(self, threads: Expr, scratch: Expr) -> None:
+        cursor = self.variable(advance(self.program, Header.WORDS, S64))
+        own = advance(scratch, self.get(self.program, Header.SHARED_BYTES))
+        with self.loop(0, self.get(self.program, Header.STEPS)), self.when(self.failed.get() == 0):
+            step = cursor.get()
+            cursor.set(self.relocate(step, scratch))
+            team = lesser(threads, self.get(step, Step.THREADS))
+            with self.when(team > 1):
+                self.run_together(step, team, scratch, own)
+            with self.otherwise():
+                kernel = self.get(step, Step.KERNEL).cast(POINTER)
+                tasks, run = self.get(step, Step.TASKS), self.get(step, Step.LONGEST_RUN)
+                with self.loop(0, tasks, run) as first, self.when(self.failed.get() == 0):
+                    last = lesser(first + run, tasks)
+                    self.call(kernel, scratch, first, last, own)
+                    self.look_for_signals(step, last - first)
+
+    def relocate(self, step: Expr, scratch: Expr) -> Expr:
+        """Write the step's arguments at the start of scratch, and return where the next step is."""
+        words, count = advance(step, Step.WORDS, S64), self.get(step, Step.ARGUMENTS)
+        with self.loop(0, count, 4) as index:
+            self.store(advance(scratch, index, S64), self.load(advance(words, index, S64), S64, 4))
+        pairs, stop = advance(words, count, S64), 2 * self.get(step, Step.RELOCATIONS)
+        with self.loop(0, stop, 2) as index:
+            argument, buffer = self.get(pairs, index), self.get(pairs, index + 1)
+            base = self.variable(scratch)
+            with self.when(buffer != SCRATCH):
+                base.set(self.array_data(self.load(advance(self.arrays, buffer, POINTER), POINTER)))
+            self.set(scratch, argument, advance(base.get(), self.get(words, argument)))
+        return advance(pairs, stop, S64)
+
+    def run_together(self, step: Expr, team: Expr, arguments: Expr, own: Expr) -> None:
+        tasks, each = self.get(step, Step.TASKS), self.get(self.program, Header.THREAD_BYTES)
+        run = lesser(
+            greater(tasks // (team * _RUNS_PER_SHARE), 1), self.get(step, Step.LONGEST_RUN)
+        )
+        with self.loop(0, team) as number:
+            self.set(_member(self.pool, number), Member.NEXT_TASK, tasks * number // team)
+            self.set(_member(self.pool, number), Member.STOP_TASK, tasks * (number + 1) // team)
+        with self.loop(0, team) as number:
+            member = _member(self.pool, number)
+            self.set(member, Member.KERNEL, self.get(step, Step.KERNEL))
+            self.set(member, Member.ARGUMENTS, arguments)
+            self.set(member, Member.SCRATCH, advance(own, number * each))
+            self.set(member, Member.THREADS, team)
+            self.set(member, Member.RUN, run)
+            self.set(member, Member.NUMBER, number)
+            with (
+                self.when(number > 0),
+                self.when(self.atomic("exchange", member, State.ASSIGNED) == State.ASLEEP),
+            ):
+                self.call("PyThread_release_lock", self.get(member, Member.ALARM).cast(POINTER))
+
+        def stop_if_interrupted(count: Expr) -> None:
+            self.look_for_signals(step, count)
+            with self.when(self.failed.get() != 0), self.loop(0, team) as number:
+                next_task = advance(_member(self.pool, number), Member.NEXT_TASK, S64)
+                self.atomic("store", next_task, _ABANDONED)
+
+        self.work(_member(self.pool, 0), stop_if_interrupted)
+        with self.loop(1, team) as number:
+            member, spins = _member(self.pool, number), self.variable(0)
+            found = self.atomic("compare_exchange", member, State.ASSIGNED, State.IDLE)
+            with self.when(found == State.RUNNING), self.repeat() as waiting:
+                self.spin(spins)
+                waiting.condition = self.atomic("load", member) == State.RUNNING
+
+    def look_for_signals(self, step: Expr, tasks: Expr) -> None:
+        self.unchecked.set(self.unchecked.get() + tasks * self.get(step, Step.TASK_NANOSECONDS))
+        due = self.unchecked.get() > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS
+        with self.when(due & self.releases_gil & (self.failed.get() == 0)):
+            self.unchecked.set(0)
+            self.call("PyEval_RestoreThread", self.python_state.get())
+            self.failed.set(self.call_for(S32, "PyErr_CheckSignals").cast(S64))
+            self.python_state.set(self.call_for(POINTER, "PyEval_SaveThread"))
+
+
+def launcher(architecture: str) -> Function:
+    return _Launcher(architecture)

@@ -1,0 +1,82 @@
+"""The process's threads, and the builtin that runs programs on them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from primforge.core import settings, system
+from primforge.core.errors import OutOfMemory
+from primforge.targets.cpu.records import Member, Pool
+
+_METH_FASTCALL = 0x80
+_NO_SCRATCH = ctypes.create_string_buffer(
+    b"Could not allocate a call's scratch memory. Free some memory, or use fewer threads."
+)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("documentation", ctypes.c_char_p),
+    )
+
+
+def _new_pool() -> np.ndarray[Any, np.dtype[np.int64]]:
+    line = Pool.WORDS
+    words = np.zeros(2 * line + settings.MAX_THREADS * Member.WORDS, np.int64)
+    return words[-words.ctypes.data // 8 % line :]
+
+
+_pool = _new_pool()
+
+
+def _forget_workers() -> None:
+    """A child of `fork` has none of the parent's threads, and starts its own when it needs them."""
+    _pool[[Pool.STARTED, Pool.TAKEN]] = 0
+
+
+system.around_fork(in_child=_forget_workers)
+
+
+def thread_limit() -> int:
+    if not _pool[Pool.LIMIT]:
+        set_thread_limit(settings.default_threads())
+    return int(_pool[Pool.LIMIT])
+
+
+def set_thread_limit(count: int) -> None:
+    _pool[Pool.LIMIT] = count
+
+
+@functools.cache
+def launch_function() -> Callable[..., Any]:
+    """`launch(program, result, *arrays)`, which returns `result`. It checks nothing."""
+    from primforge.targets.cpu import compiler, instruction_sets, runner
+
+    thread_limit()
+    instruction_sets.choose()  # Says so if there is no row for this processor.
+    baseline = instruction_sets.supported()[-1]
+    imports = {
+        name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+        for name in runner.PYTHON_FUNCTIONS
+    }
+    functions = [runner.launcher(baseline.architecture), runner.worker(baseline.architecture)]
+    code = compiler.load(functions, baseline, {**imports, "yield_core": system.yield_function()})
+    _pool[Pool.WORKER] = code.address("worker")
+    _pool[Pool.MEMORY_ERROR] = id(OutOfMemory)
+    _pool[Pool.MEMORY_MESSAGE] = ctypes.addressof(_NO_SCRATCH)
+    definition = _MethodDefinition(b"launch", code.address("launch"), _METH_FASTCALL, None)
+    # Workers never end, so their code and their pool must outlive the interpreter.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, definition, _pool, _NO_SCRATCH)))
+    prototype = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    return new_builtin(ctypes.addressof(definition), _pool, None)  # type: ignore[no-any-return]
