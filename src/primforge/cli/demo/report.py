@@ -1,0 +1,59 @@
+"""What the demo prints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from primforge.cli.demo.model import Floats, Model
+from primforge.cli.demo.timing import Comparison, Step
+from primforge.cli.terminal import counted, table
+
+_LONGEST_SHOWN = 200
+
+
+def _shown(text: str) -> str:
+    """One short line, without the control characters that a terminal would obey."""
+    line = "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split()))
+    return line[:_LONGEST_SHOWN] + "..." if len(line) > _LONGEST_SHOWN else line or "(empty)"
+
+
+def model(console: Console, loaded: Model, texts: Sequence[list[int]]) -> None:
+    longest = loaded.sizes.longest_text
+    parameters = sum(array.size for array in loaded.weights.values())
+    tokens = sum(min(len(text), longest) for text in texts)
+    size = f"{counted(loaded.sizes.layers, 'layer')}, {parameters / 1e6:.1f}M weights"
+    console.print(f"Model: {loaded.name} ({size})", soft_wrap=True)
+    console.print(f"Input: {counted(len(texts), 'text')}, {counted(tokens, 'token')}")
+    if too_long := sum(len(text) > longest for text in texts):
+        console.print(f"Cut to the model's limit of {longest} tokens: {counted(too_long, 'text')}.")
+
+
+def ranking(console: Console, query: str, sentences: Sequence[str], cosines: Floats) -> None:
+    rows = table("Cosine", "Sentence", numeric=["Cosine"])
+    for cosine, sentence in sorted(zip(cosines, sentences, strict=True), key=lambda row: -row[0]):
+        rows.add_row(f"{cosine:.3f}", _shown(sentence))
+    console.print(f"Query: {_shown(query)}\n")
+    console.print(rows)
+    console.print()
+
+
+def times(console: Console, comparison: Comparison, first_run_seconds: float) -> None:
+    def figures(ours: float, numpy: float) -> tuple[str, ...]:
+        return f"{ours * 1e3:.2f}", f"{numpy * 1e3:.2f}", f"{numpy / ours:.2f}x"
+
+    ours, numpy = comparison.ours, comparison.numpy
+    headers = ("primforge ms", "NumPy ms", "Speed-up")
+    rows = table("Primitive", *headers, numeric=headers)
+    for step in Step:
+        rows.add_row(step.value, *figures(ours.steps[step], numpy.steps[step]))
+    rows.add_row("whole model", *figures(ours.whole, numpy.whole), style="bold")
+    console.print(rows)
+    threads = counted(comparison.threads, "thread")
+    threads += " each" if comparison.same_threads else " for us and NumPy's default for it"
+    console.print(
+        f"\nMedians of warm f32 passes, {threads}. NumPy threads only its matrix products, and "
+        f"has no erf, so its GELU is a polynomial. Our first pass took {first_run_seconds:.1f} s "
+        "with packing and compiling; compiled kernels are kept on disk for the next run."
+    )

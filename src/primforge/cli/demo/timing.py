@@ -1,0 +1,103 @@
+"""Time two forward passes step by step, on equal terms."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+import primforge as pf
+
+_ROUNDS = 3
+_BLOCK_SECONDS = 0.2
+_ENOUGH_SECONDS = 5.0
+_SPIN_SECONDS = 0.15
+"""Idle BLAS threads spin for about a tenth of a second, on the cores that the next side needs."""
+
+
+class Step(Enum):
+    EMBEDDING = "table look-up, binary"
+    PROJECTION = "inner_product + bias"
+    SCORES = "matmul + scale + mask"
+    SOFTMAX = "softmax"
+    CONTEXT = "matmul into heads"
+    RESIDUAL = "inner_product + bias + residual"
+    GELU = "inner_product + bias + GELU"
+    NORM = "layer_norm"
+    POOLING = "mean, length and cosines"
+
+
+class Clock:
+    """The seconds that one pass spends in each step."""
+
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(Step, 0.0)
+
+    @contextlib.contextmanager
+    def __call__(self, step: Step) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[step] += time.perf_counter() - start
+
+
+Pass = Callable[[Clock], object]
+
+
+@dataclass(frozen=True)
+class Times:
+    """Medians, in seconds. The whole includes the Python between the steps."""
+
+    steps: dict[Step, float]
+    whole: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    ours: Times
+    numpy: Times
+    threads: int
+    same_threads: bool
+
+
+@contextlib.contextmanager
+def _blas_threads(count: int) -> Iterator[bool]:
+    """Hold NumPy's BLAS to our number of threads, and say whether that was possible."""
+    try:
+        from threadpoolctl import ThreadpoolController
+    except ImportError:
+        yield False
+        return
+    blas = ThreadpoolController().select(user_api="blas")
+    with blas.limit(limits=count):
+        yield {library["num_threads"] for library in blas.info()} == {count}
+
+
+def _block(forward: Pass) -> list[Times]:
+    time.sleep(_SPIN_SECONDS)
+    passes: list[Times] = []
+    while sum(times.whole for times in passes) < _BLOCK_SECONDS:
+        clock, start = Clock(), time.perf_counter()
+        forward(clock)
+        passes.append(Times(clock.seconds, time.perf_counter() - start))
+    return passes
+
+
+def _median(passes: list[Times]) -> Times:
+    steps = {step: statistics.median(times.steps[step] for times in passes) for step in Step}
+    return Times(steps, statistics.median(times.whole for times in passes))
+
+
+def compare(ours: Pass, numpy: Pass) -> Comparison:
+    """Both have run before. They take turns, so that a busy moment falls on both alike."""
+    threads, start = pf.get_num_threads(), time.perf_counter()
+    our_passes, numpy_passes = [], []
+    with _blas_threads(threads) as same_threads:
+        for _ in range(_ROUNDS):
+            our_passes += _block(ours)
+            numpy_passes += _block(numpy)
+            if time.perf_counter() - start > _ENOUGH_SECONDS:
+                break
+    return Comparison(_median(our_passes), _median(numpy_passes), threads, same_threads)
