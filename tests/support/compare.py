@@ -212,7 +212,7 @@ class Placed:
         owned = [each if any(m) else slice(None) for each, m in zip(box, margins, strict=True)]
         self.offsets = places[tuple(box)]
         if self.offsets.size:
-            self.padding = np.setdiff1d(places[tuple(owned)], self.offsets)
+            self.padding = without(places[tuple(owned)], self.offsets)
         units = self._units(self.memory)
         units[self.offsets] = self.values.view(units.dtype) & (2**self.bits - 1)
         buffer = self.memory[self.first : self.first + self.nbytes]
@@ -241,6 +241,10 @@ class Placed:
         changed = now != self._units(self.before)
         changed[self.offsets] = changed[self.padding] = False
         assert not changed.any(), f"gaps in out were written, at {np.flatnonzero(changed)[:8]}"
+
+
+def without(places, taken):
+    return places[np.isin(places, taken, invert=True, kind="table")]
 
 
 def units_of(memory, bits):
@@ -363,12 +367,29 @@ def _read_laid_out(result, layout, expected):
     memory = ctypes.string_at(pf.asarray(result).data_ptr, row.bytes_for(places.size))
     units = units_of(np.frombuffer(memory, np.uint8), row.bits)
     offsets = places[tuple(map(slice, shape))]
-    assert not units[np.setdiff1d(places, offsets)].any(), "the result's padding is not zero"
+    assert not units[without(places, offsets)].any(), "the result's padding is not zero"
     return units[offsets].view(row.numpy)
 
 
-def check(call):
-    """Assert that the result is right and that nothing else was written, and return the result."""
+def _run(call, placed, expected):
+    if call.style == "function":
+        given = substitute(call.arguments, "", lambda name, _: placed[name].argument)
+        result = getattr(pf, call.name)(**_keywords(given))
+    else:
+        result = _run_as_class(call, placed)
+    if out := placed.get("out"):
+        assert result is out.argument
+        out.assert_only_elements_written()
+        got = out.read()
+        out.memory[:] = out.before
+        return got
+    if isinstance(layout := call.arguments.get("layout"), Blocked):
+        return _read_laid_out(result, layout, expected)
+    return np.asarray(result)
+
+
+def check(call, thread_counts=()):
+    """Assert that the result is right, and that nothing else was written."""
     placed = {}
 
     def place(name, operand):
@@ -376,31 +397,19 @@ def check(call):
         return placed[name].values
 
     arguments = substitute(call.arguments, "", place)
-    layout = arguments.pop("layout", None)
+    arguments.pop("layout", None)
     expected = getattr(reference, call.name)(**arguments)
+    results = []
     with call.configuration.selected():
-        if call.style == "function":
-            given = substitute(call.arguments, "", lambda name, _: placed[name].argument)
-            result = getattr(pf, call.name)(**_keywords(given))
-        else:
-            result = _run_as_class(call, placed)
-        if (out := placed.pop("out", None)) is not None:
-            assert result is out.argument
-            out.assert_only_elements_written()
-            got = out.read()
-        elif isinstance(layout, Blocked):
-            got = _read_laid_out(result, layout, expected)
-        else:
-            got = np.asarray(result)
-    assert_matches(got, expected)
+        for count in thread_counts or [pf.get_num_threads()]:
+            with threads(count):
+                results.append(_run(call, placed, expected))
+    assert_matches(results[0], expected)
+    distinct = len({each.tobytes() for each in results})
+    assert distinct == 1, "the bits depend on the number of threads"
     for each in placed.values():
         each.assert_unchanged()
-    return got
 
 
 def check_on_any_threads(call):
-    results = set()
-    for count in (1, 2, 3):
-        with threads(count):
-            results.add(check(call).tobytes())
-    assert len(results) == 1, "the bits depend on the number of threads"
+    check(call, (1, 2, 3))

@@ -31,7 +31,8 @@ def _gated(x: Estimate, gate: Estimate) -> Estimate:
 
 def _smoothly_gated(gate: Callable[[Array], Any], x: Estimate) -> Estimate:
     # A kernel scales x before its exponential, which magnifies that rounding in the tail.
-    return _smooth(lambda each: np.where(gate(each) == 0, 0.0, each * gate(each)), x.blurred(2))
+    value = _smooth(lambda each: np.where(gate(each) == 0, 0.0, each * gate(each)), x.blurred(2))
+    return value.flushed()
 
 
 def _parameter(x: Estimate, value: float) -> float:
@@ -59,7 +60,8 @@ def _clip(x: Estimate, alpha: float, beta: float) -> Estimate:
 
 
 def _hardsigmoid(x: Estimate, alpha: float, beta: float) -> Estimate:
-    return _clip(x * alpha + beta, 0.0, 1.0)
+    # The usual slope, 1/6, is itself rounded, and a kernel may do better than that.
+    return _clip((x * alpha).blurred(1) + beta, 0.0, 1.0)
 
 
 def _normal_distribution(x: Array) -> Any:
@@ -71,7 +73,7 @@ def _tanh_distribution(x: Array) -> Any:
 
 
 def _soft_relu(x: Estimate, alpha: float) -> Estimate:
-    return _smooth(lambda each: np.logaddexp(0.0, alpha * each) / alpha, x.blurred(1))
+    return _smooth(lambda each: np.logaddexp(0.0, alpha * each) / alpha, x.blurred(1)).flushed()
 
 
 def power(x: Estimate, exponent: Estimate | float) -> Estimate:

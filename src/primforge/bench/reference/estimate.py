@@ -59,6 +59,12 @@ class Estimate:
         value = self.as_float()
         return Estimate(value.values, value.error + ulps * _ulp(value.values, self.work), self.work)
 
+    def flushed(self) -> Estimate:
+        """Allow 0 for the tiniest results, as docs/accuracy.md does for some functions."""
+        size = abs(self.values)
+        extra = np.where(size < (1e-36 if self.work is F32 else 1e-304), size, 0.0)
+        return Estimate(self.values, self.error + extra, self.work)
+
     def __add__(self, other: Estimate | float) -> Estimate:
         return closed(operator.add, self, other)
 
@@ -98,10 +104,10 @@ def _peak(integers: Array) -> int:
     return max(int(integers.max()), -int(integers.min())) if integers.size else 0
 
 
-def _integers(values: Any, unknown: Any, work: DType) -> Estimate:
+def _integers(values: Any, unknown: Any, work: DType, limit: int = 2**64) -> Estimate:
     values = np.asarray(values, object if isinstance(values, int) else None)
     if values.dtype == object:  # Kernels wrap past 64 bits.
-        unknown = unknown | (values < -(2**63)) | (values >= 2**64)
+        unknown = unknown | (values < -(2**63)) | (values >= limit)
     else:
         values = values.astype(np.int64)
     return Estimate(values, np.where(unknown, np.inf, np.zeros(values.shape)), work)
@@ -160,6 +166,11 @@ def _summed(
     return _rounded(np.asarray(values), np.where(np.isnan(error), np.inf, error), work, ulps=0)
 
 
+def _limit(*operands: Estimate) -> int:
+    """Where an accumulator wraps: it is signed, unless an operand is u64."""
+    return 2**64 if any(each.values.dtype == object for each in operands) else 2**63
+
+
 def count(terms: Estimate, axes: Axes) -> int:
     return math.prod([terms.shape[axis] for axis in axes])
 
@@ -169,7 +180,8 @@ def total(terms: Estimate, axes: Axes) -> Estimate:
     length, error = count(terms, axes), terms.error.sum(axes, keepdims=True)
     if terms.is_integer:
         wide = object if _peak(terms.values) * length >= 2**63 else np.int64
-        return _integers(terms.values.astype(wide).sum(axes, keepdims=True), error != 0, terms.work)
+        values = terms.values.astype(wide).sum(axes, keepdims=True)
+        return _integers(values, error != 0, terms.work, _limit(terms))
     values, magnitude = (
         each.sum(axes, keepdims=True) for each in (terms.values, abs(terms.values))
     )
@@ -181,7 +193,7 @@ def product(factors: Estimate, axes: Axes) -> Estimate:
     if factors.is_integer:
         unknown = factors.error.any(axes, keepdims=True)
         values = factors.values.astype(object).prod(axes, keepdims=True)
-        return _integers(values, unknown, factors.work)
+        return _integers(values, unknown, factors.work, _limit(factors))
     values = np.asarray(factors.values.prod(axes, keepdims=True))
     largest = (abs(factors.values) + factors.error).prod(axes, keepdims=True)
     error = np.where(np.isfinite(values), abs(largest - abs(values)), 0.0)
@@ -201,10 +213,13 @@ def matrix_product(left: Estimate, right: Estimate) -> Estimate:
         # f64 is exact below 2^53, and far quicker than NumPy's integer loop.
         small = _peak(left.values) * _peak(right.values) * depth < 2**53
         wide = np.float64 if small else object
-        return _integers(left.values.astype(wide) @ right.values.astype(wide), False, left.work)
+        values = left.values.astype(wide) @ right.values.astype(wide)
+        return _integers(values, False, left.work, _limit(left, right))
     left, right = left.as_float(), right.as_float()
     sizes = [np.where(np.isfinite(each.values), abs(each.values), 0.0) for each in (left, right)]
-    error = np.asarray(left.error @ (sizes[1] + right.error) + sizes[0] @ right.error)
     step = _step(left.values) * _step(right.values)
     magnitude = np.asarray(sizes[0] @ sizes[1])
+    error = np.zeros(magnitude.shape)
+    if left.error.any() or right.error.any():
+        error += left.error @ (sizes[1] + right.error) + sizes[0] @ right.error
     return _summed(left.values @ right.values, error, magnitude, step, depth / 2 + 1, left.work)

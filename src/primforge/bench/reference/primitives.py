@@ -181,7 +181,7 @@ def softmax(
     given, axes = given.as_float(), (axis % src.ndim,)
     largest = extreme(np.maximum, given, axes, -np.inf)
     shifted = given - largest
-    powers = activate(shifted, "exp")
+    powers = activate(shifted, "exp").flushed()
     whole = total(powers, axes)
     value = shifted - activate(whole, "log") if log else (powers / whole).blurred(1)
     if inf_as_zero:
