@@ -83,15 +83,17 @@ def calls() -> Iterator[Figure]:
         yield Figure(f"16 x 16 {name} / np.matmul", ours / theirs, limit, "times", detail)
 
 
-def _import_seconds(module: str) -> float:
-    program = f"from time import perf_counter as now; start = now(); import {module}"
-    return float(
-        subprocess.check_output([sys.executable, "-c", f"{program}; print(now() - start)"])
-    )
+def _import_seconds(module: str, bytecode: str) -> float:
+    # An installed package has its bytecode, so a checkout gets some whatever the environment says.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
+    program = f"from time import perf_counter as now; t = now(); import {module}; print(now() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
 
 
 def importing() -> Iterator[Figure]:
-    rounds = [(_import_seconds("primforge"), _import_seconds("numpy")) for _ in range(9)]
+    with tempfile.TemporaryDirectory() as bytecode:
+        modules = ("primforge", "numpy")
+        rounds = [[_import_seconds(name, bytecode) for name in modules] for _ in range(10)][1:]
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     detail = f"{ours * 1e3:.0f} ms against {theirs * 1e3:.0f}"
     yield Figure("import primforge / import numpy", ours / theirs, 3, "times", detail)
