@@ -137,3 +137,11 @@ def test_out_may_be_an_input(target):
 def test_a_product_is_row_major_whatever_its_operands():
     src = np.asfortranarray(sample((5, 7)))
     assert pf.matmul(src, np.asfortranarray(sample((7, 6)))).flags.c_contiguous
+
+
+def test_a_negative_step_survives_until_an_unsigned_result_is_stored():
+    source, weights = np.array([[3, 2**63]], np.uint64), np.array([[-7, 1], [0, 1]], np.int64)
+    result = pf.matmul(source, weights, np.array([25, 4], np.int8), dtype="u64")
+    assert result.tolist() == [[4, 2**63 + 7]]
+    shifted = pf.matmul(weights, weights, src_zero_point=2, dtype="u64")
+    assert shifted.tolist() == [[63, 0], [14, 0]]

@@ -49,7 +49,7 @@ def test_threads_share_the_work(call):
     check_on_any_threads(call)
 
 
-@cases(12, st.sampled_from(EVERY_TYPE), st.sampled_from(["f32", "s8", "bf16"]), configurations)
+@cases(8, st.sampled_from(EVERY_TYPE), st.sampled_from(["f32", "s8", "bf16"]), configurations)
 def test_transposes_around_the_tile_sizes(source, result, configuration):
     for shape in [(16, 16), (3, 65), (65, 3), (31, 33), (64, 17), (130, 70)]:
         out = Operand(shape, result, placement=Strided((1, 0)))

@@ -15,7 +15,7 @@ from primforge.targets.cpu import instruction_sets, program, team
 
 
 class CpuBackend:
-    """The settings as they were when it was made. A primitive keeps its own, as it packs for them."""
+    """The settings as they were when it was made. A primitive keeps the one that it packed for."""
 
     def __init__(self) -> None:
         self.row = instruction_sets.choose()

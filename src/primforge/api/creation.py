@@ -1,4 +1,4 @@
-"""The work of making a primitive: resolving "any", packing constants, and checking what is known."""
+"""Making a primitive: resolving "any", packing constants, and checking what is known."""
 
 from __future__ import annotations
 
@@ -185,11 +185,10 @@ def define(request: Request, tensors: Mapping[str, Any], outs: Mapping[str, Any]
         definition.examples[name] = Placed(element_type(desc), layout)
     layouts = {field: layout for field, layout, _ in request.layouts}
     for field, (shape, dtype, arrangement) in results.items():
-        layout = layouts.get(field)
-        exact = isinstance(layout, Desc) and not is_any(layout) and None not in _public_shape(shape)
+        asked = layouts.get(field)
         definition.descs[buffer_of(field)] = (
-            describe(dtype, layout_of(layout, [example(size) for size in shape]))  # type: ignore[arg-type]
-            if exact
+            describe(dtype, layout_of(asked, [example(size) for size in shape]))
+            if isinstance(asked, Desc) and not is_any(asked) and None not in _public_shape(shape)
             else describe_arranged(dtype, _public_shape(shape), arrangement)
         )
     if not any(None in desc.shape for desc in given.values()):

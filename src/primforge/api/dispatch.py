@@ -88,7 +88,7 @@ def float_array(value: float, dtype: DType) -> Array:
 
 
 def float_type(request: Request, types: Mapping[str, DType], result: DType | None) -> DType:
-    """A Python float has no precision of its own: it takes that of the other tensors, in `types`."""
+    """A Python float has no precision of its own: it takes that of the tensors in `types`."""
     main = [types[name] for name in request.operation.main_names(types) if name in types]
     return real_type(main, result or dict(request.dtypes).get("dst") or F32)
 
@@ -242,7 +242,8 @@ class Caller:
 
     def _overlapped(self, prepared: _Prepared, arrays: Sequence[Array]) -> tuple[str, ...]:
         """The inputs that a result would overwrite too early. It also checks each `out`."""
-        count, spans, found = len(self.names), prepared.spans, ()
+        count, spans = len(self.names), prepared.spans
+        found: tuple[str, ...] = ()
         for second in range(count, len(arrays)):
             if not arrays[second].flags.writeable:
                 raise InvalidArgument(
@@ -265,9 +266,9 @@ class Caller:
 
     def run(self, values: Sequence[Any], outs: Mapping[str, Any]) -> Any:
         for field, out in outs.items():
-            if type(out) is not np.ndarray or not (out.flags.aligned and out.dtype.isnative):
-                if needs_copy(out):
-                    return self._run_through_a_copy(values, outs, field)
+            ordinary = type(out) is np.ndarray and out.flags.aligned and out.dtype.isnative
+            if not ordinary and needs_copy(out):
+                return self._run_through_a_copy(values, outs, field)
         return self.backend.launch(*self.arguments(values, outs))
 
     def _run_through_a_copy(

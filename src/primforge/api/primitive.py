@@ -80,11 +80,10 @@ class Primitive:
     def _values(self, tensors: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
         """The run-time tensors, in the order of the definition's names."""
         names, positional = self._definition.names, self._positional
-        if not named and len(tensors) == len(names) and positional == names:
-            if not self._definition.request.operation.takes_list:
-                return list(tensors)
         if self._definition.request.operation.takes_list:
             tensors, named = self._spread_lists(tensors, named)
+        elif not named and len(tensors) == len(names) and positional == names:
+            return list(tensors)
         given = dict(zip(positional, tensors, strict=False))
         problems = [f"{name} is given twice" for name in named if name in given]
         given.update(named)
@@ -109,9 +108,12 @@ class Primitive:
         if "srcs" in named:
             tensors = (named.pop("srcs"), *tensors)
         first = tensors[0] if tensors and sources else None
-        if isinstance(first, list | tuple) and len(first) == len(sources):
-            if not any(isinstance(each, int | float) for each in first):
-                tensors = (*first, *tensors[1:])
+        if (
+            isinstance(first, list | tuple)
+            and len(first) == len(sources)
+            and not any(isinstance(each, int | float) for each in first)
+        ):
+            tensors = (*first, *tensors[1:])
         for kind in ("_scale", "_zero_point"):
             wanted = [name for name in names if name.startswith("src") and name.endswith(kind)]
             if f"src{kind}" in named and wanted:

@@ -33,7 +33,8 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(self.scalar)
+        dtype: np.dtype[Any] = np.dtype(self.scalar)
+        return dtype
 
     @cached_property
     def storage_bits(self) -> int:

@@ -148,7 +148,7 @@ class Layout(NamedTuple):
 
 
 class Arrangement(NamedTuple):
-    """A dense layout without its sizes: what a tag says, and all that run-time sizes leave known."""
+    """A dense layout without its sizes: what a tag says, and what run-time sizes leave known."""
 
     order: tuple[int, ...]
     """The axes from outermost to innermost."""

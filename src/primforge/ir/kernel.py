@@ -247,6 +247,14 @@ def advance(address: Expr, count: Expr | int, dtype: DType = U8) -> Expr:
     return address if count.equals(0) else node("advance", POINTER, address, count, attribute=dtype)
 
 
+def opaque(value: Expr) -> Expr:
+    """The same address or index, in a register of its own: its arithmetic is hidden.
+
+    A compiler that sees how two addresses are related derives one from the other in the loop.
+    """
+    return node("opaque", value.dtype, value)
+
+
 def broadcast(value: Expr, lanes: int) -> Expr:
     if value.lanes == lanes:
         return value

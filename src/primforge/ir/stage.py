@@ -139,7 +139,7 @@ class Plan(NamedTuple):
 
 
 class Packable(NamedTuple):
-    """Says that a tensor is the right side of a contraction, so a schedule may choose its layout."""
+    """A tensor is the right side of a contraction, so a schedule may choose its layout."""
 
     columns: int
     depth: tuple[int, ...]

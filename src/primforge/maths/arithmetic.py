@@ -26,6 +26,11 @@ class Arithmetic(NamedTuple):
     real: DType
     result: DType
     """Where no integer type holds a whole range, the one that suits the final result is used."""
+    last: bool = False
+    """Whether the value is stored next. Until then a negative one may still count."""
+
+    def _unsigned(self, *operands: Expr) -> bool:
+        return self.result is U64 and (self.last or any(each.dtype is U64 for each in operands))
 
     def to_real(self, value: Expr) -> Expr:
         return convert(value, self.real)
@@ -42,7 +47,9 @@ class Arithmetic(NamedTuple):
                 return first / second
         elif algorithm in _RING:
             extremes = corners(_RING[algorithm], first, second)
-            return exactly(_RING[algorithm], extremes, first, second, unsigned=self.result is U64)
+            return exactly(
+                _RING[algorithm], extremes, first, second, unsigned=self._unsigned(first, second)
+            )
         elif first.dtype is not second.dtype:
             extremes = [*value_range(first), *value_range(second)]
             common = narrowest(min(extremes), max(extremes))

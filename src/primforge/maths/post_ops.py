@@ -17,15 +17,15 @@ from primforge.maths.elementary import Scalar
 Trace: TypeAlias = tuple[tuple[Any, ...], ...]
 """A custom function, as steps that name earlier steps by their place. The last is the result.
 
-("input", n) is the value so far, or the n-th operand. ("number", x) is a constant. ("eltwise", step,
-algorithm, alpha, beta) is an activation. Anything else is (function, *steps).
+("input", n) is the value so far, or the n-th operand. ("number", x) is a constant.
+("eltwise", step, algorithm, alpha, beta) is an activation. Anything else is (function, *steps).
 """
 
 
 class PostOp(NamedTuple):
     kind: Literal["eltwise", "binary", "sum", "prelu", "custom"]
     parameters: tuple[Any, ...]
-    """eltwise: algorithm, alpha, beta. binary: algorithm. sum: a type's name or None. custom: a trace."""
+    """eltwise: algorithm, alpha, beta. binary: algorithm. sum: a type or None. custom: a trace."""
     suffixes: tuple[str, ...] = ()
     """Its tensors, each named `post<n>` and then one of these."""
 
@@ -86,7 +86,8 @@ def apply_post_op(
         return activate(algorithm, value, alpha, beta, scalar, arithmetic.real)
     if step.kind == "custom":
         return replay(step.parameters[0], [value, *tensors.values()], arithmetic, scalar)
-    other = arithmetic.dequantize(tensors[""], tensors.get("_scale"), tensors.get("_zero_point"))
+    quantization = tensors.get("_scale"), tensors.get("_zero_point")
+    other = arithmetic._replace(last=False).dequantize(tensors[""], *quantization)
     if step.kind == "prelu":
         positive = arithmetic.binary("gt", value, constant(0, value.dtype))
         return arithmetic.binary("select", value, arithmetic.binary("mul", value, other), positive)

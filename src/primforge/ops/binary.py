@@ -48,5 +48,5 @@ class Binary(Operation):
     def plan(self, parameters: tuple[str], context: Context) -> Plan:
         builder = Builder(context, context.shape("dst"))
         sides = builder.value("src"), builder.value("src1")
-        value = builder.arithmetic.binary(parameters[0], *sides, builder.optional("condition"))
+        value = builder.closing().binary(parameters[0], *sides, builder.optional("condition"))
         return Plan((builder.map(self.name, builder.finish(value)),), {})

@@ -81,16 +81,22 @@ class Builder:
     def quantization(self, name: str, view: View = as_it_is) -> list[Expr | None]:
         return [self.optional(f"{name}_{kind}", view, name) for kind in ("scale", "zero_point")]
 
-    def value(self, name: str, view: View = as_it_is) -> Expr:
+    def value(self, name: str, view: View = as_it_is, *, last: bool = False) -> Expr:
         """A main input's real values: scale x (stored - zero point)."""
-        return self.arithmetic.dequantize(self.read(name, view), *self.quantization(name, view))
+        arithmetic = self.closing() if last else self.arithmetic
+        return arithmetic.dequantize(self.read(name, view), *self.quantization(name, view))
+
+    def closing(self, post_ops_done: int = 0) -> Arithmetic:
+        """For the step that ends the operation itself, or one of the post-ops."""
+        more = post_ops_done < len(self.context.post_ops)
+        return self.arithmetic._replace(last=not (more or "dst_zero_point" in self.context.tensors))
 
     def finish(self, value: Expr, view: View = as_it_is) -> Write:
         """The post-ops, then `dst`'s scale and zero point."""
         for number, step in enumerate(self.context.post_ops):
             tensors = self._post_op_tensors(f"post{number}", step, view)
-            value = apply_post_op(step, value, tensors, self.arithmetic, self.scalar)
-        value = self.arithmetic.quantize(value, *self.quantization("dst", view))
+            value = apply_post_op(step, value, tensors, self.closing(number + 1), self.scalar)
+        value = self.arithmetic._replace(last=True).quantize(value, *self.quantization("dst", view))
         return Write(self.add(self.context.tensors["dst"], view), value)
 
     def _post_op_tensors(self, prefix: str, step: PostOp, view: View) -> dict[str, Expr]:
@@ -106,8 +112,9 @@ class Builder:
             dtype = DTYPES[step.parameters[0] or result.dtype.name]
             if dtype.bits != result.dtype.bits:
                 raise InvalidArgument(
-                    f"post_ops: the sum's dtype is {dtype} and the result's is {result.dtype.name}: "
-                    "it reads the same bytes, so the two must be of one size. Leave dtype out."
+                    f"post_ops: the sum's dtype is {dtype} and the result's is "
+                    f"{result.dtype.name}: it reads the same bytes, so the two must be of one "
+                    "size. Leave dtype out."
                 )
             stored = result._replace(dtype=unpacked(dtype) if result.dtype.unpacked else dtype)
             tensors[""] = ir.operand(self.add(stored, view), value_type(dtype))

@@ -10,7 +10,7 @@ from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Dimension, Layout
 from primforge.ir.stage import Packable, Plan
 from primforge.ops.building import Context, View, copy_stage, temporary_like
-from primforge.ops.matmul import contraction, likely_accumulator, product_outline
+from primforge.ops.matmul import likely_accumulator, product_outline, product_plan
 from primforge.ops.operation import Operation, Outline, Outlines
 from primforge.ops.sizes import agree
 
@@ -82,8 +82,8 @@ class InnerProduct(Operation):
             return flatten
 
         shape = (*context.shape("dst"), math.prod(context.shape("src")[1:]))
-        product = contraction(
+        product = product_plan(
             self.name, context._replace(tensors=tensors), shape,
             view(0, None, 1), view(None, 0, 1), lambda layout: layout.permute((0, 1, None)),
         )  # fmt: skip
-        return Plan((*stages, product), temporaries)
+        return Plan((*stages, *product.stages), {**temporaries, **product.temporaries})

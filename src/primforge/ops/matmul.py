@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from primforge.core.dtypes import F32, S32, S64, U64, DType
+from primforge.core.dtypes import F32, F64, S32, S64, U64, DType
 from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Layout
-from primforge.ir.expr import Expr
-from primforge.ir.stage import Contraction, ContractionMaths, Packable, Plan, reduced
+from primforge.ir.expr import Expr, where
+from primforge.ir.stage import (
+    Contraction,
+    ContractionMaths,
+    Packable,
+    Plan,
+    Write,
+    operand,
+    reduced,
+)
+from primforge.maths.conversions import convert
 from primforge.maths.integers import corners, narrowest
-from primforge.ops.building import Builder, Context, View
+from primforge.ops.building import Builder, Context, View, temporary_like
 from primforge.ops.operation import Operation, Outline, Outlines, row_major, summing_type
 from primforge.ops.sizes import Shape, agree, broadcast, check_spreads
 
@@ -44,33 +53,47 @@ def _side(builder: Builder, name: str, view: View) -> tuple[Expr, Expr | None]:
     return builder.arithmetic.dequantize(stored, None, zero_point), scale
 
 
-def contraction(
+def product_plan(
     label: str, context: Context, shape: Sequence[int], source: View, weights: View, result: View
-) -> Contraction:
+) -> Plan:
     """Each view takes its tensor to the axes (*batch, rows, columns, depth) of `shape`."""
     builder = Builder(context, shape)
     arithmetic = builder.arithmetic
-    (left, left_scale), (right, right_scale) = (
-        _side(builder, "src", source),
-        _side(builder, "weights", weights),
-    )
-    if left.dtype.is_float or right.dtype.is_float:
-        left, right = arithmetic.to_real(left), arithmetic.to_real(right)
-    else:
+    left, left_scale = _side(builder, "src", source)
+    right, right_scale = _side(builder, "weights", weights)
+    stages: list[Contraction] = []
+    temporaries: dict[str, int] = {}
+
+    def add_stage(label: str, dtype: DType, write: Write) -> None:
+        maths = ContractionMaths(left.cast(dtype), right.cast(dtype), (write,))
+        stages.append(Contraction(label, builder.shape, builder.accesses, builder.scalars, maths))
+
+    scale = left_scale
+    if right_scale is not None:
+        scale = arithmetic.scale_and_shift(right_scale, left_scale, None)
+    bias = builder.optional("bias", result, "dst")
+
+    def finish(total: Expr) -> Write:
+        return builder.finish(builder.closing().scale_and_shift(total, scale, bias), result)
+
+    dtype, low = arithmetic.real, 0
+    if not left.dtype.is_float and not right.dtype.is_float:
         extremes = corners(lambda first, second: first * second * shape[-1], left, right)
         low, high = min(extremes), max(extremes)
-        unsigned = low >= 0 or arithmetic.result is U64
+        unsigned = low >= 0 or (arithmetic.result is U64 and U64 in (left.dtype, right.dtype))
         dtype = narrowest(low, high) or (U64 if unsigned else S64)
-        left, right = left.cast(dtype), right.cast(dtype)
-    scale = (
-        left_scale
-        if right_scale is None
-        else arithmetic.scale_and_shift(right_scale, left_scale, None)
-    )
-    bias = builder.optional("bias", result, "dst")
-    value = arithmetic.scale_and_shift(reduced(0, left.dtype), scale, bias)
-    maths = ContractionMaths(left, right, (builder.finish(value, result),))
-    return Contraction(label, builder.shape, builder.accesses, builder.scalars, maths)
+    total = reduced(0, dtype)
+    write = finish(total)
+    if dtype is U64 and low < 0:
+        # 64 bits cannot tell a negative sum from a huge one, but a sum in floats can.
+        rough, temporaries = temporary_like("signs", context.shape("dst"), F32)
+        name = builder.add(rough, result)
+        add_stage(f"{label}, signs", F64, Write(name, reduced(0, F64)))
+        negative = (operand(name, F32) < 2.0**62) & (total.cast(S64) < 0)
+        choices = (convert(each.value, U64) for each in (finish(total.cast(S64)), write))
+        write = write._replace(value=where(negative, *choices))
+    add_stage(label, dtype, write)
+    return Plan(tuple(stages), temporaries)
 
 
 class Matmul(Operation):
@@ -119,4 +142,4 @@ class Matmul(Operation):
             *output(Layout.row_major(context.shape("dst"))).shape[:-1],
             context.shape("src")[-1],
         )
-        return Plan((contraction(self.name, context, shape, source, weights, output),), {})
+        return product_plan(self.name, context, shape, source, weights, output)

@@ -35,7 +35,7 @@ def _zero_padding(result: Access) -> Iterator[Fold]:
 def complete_plan(
     operation: Operation, parameters: Any, context: Context, overlapped: Collection[str] = ()
 ) -> Plan:
-    """The `overlapped` inputs share memory with a result, so they are copied before it is written."""
+    """The `overlapped` inputs share memory with a result, so they are copied first."""
     tensors, before, temporaries = dict(context.tensors), [], {}
     for name in overlapped:
         source = tensors[name]

@@ -56,7 +56,9 @@ class Reduction(Operation):
         algorithm, axes, keepdims, p, eps = given
         algorithm = checks.choice(algorithm, "algorithm", _ALGORITHMS)
         if axes is not None:
-            listed = axes if isinstance(axes, Iterable) and getattr(axes, "ndim", 1) else [axes]
+            listed = (
+                axes if isinstance(axes, Iterable) and getattr(axes, "ndim", 1) != 0 else [axes]
+            )
             axes = tuple([checks.integer(axis, "axes") for axis in listed])
         p = checks.number(p, "p")
         if algorithm in _NORMS and (p <= 0 or (p == math.inf and "power" in algorithm)):

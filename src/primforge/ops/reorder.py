@@ -12,4 +12,4 @@ class Reorder(Operation):
 
     def plan(self, parameters: tuple[()], context: Context) -> Plan:
         builder = Builder(context, context.shape("src"))
-        return Plan((builder.map(self.name, builder.finish(builder.value("src"))),), {})
+        return Plan((builder.map(self.name, builder.finish(builder.value("src", last=True))),), {})

@@ -11,7 +11,7 @@ _TYPICAL_SIZE = 128
 
 
 class Unknown:
-    """A size given at run time. It learns from the rules that it meets what a valid one would be."""
+    """A size given at run time. The rules that it meets teach it what a valid one would be."""
 
     def __init__(self) -> None:
         self._like: Size = _TYPICAL_SIZE

@@ -44,7 +44,8 @@ class Sum(Operation):
             total = None if carried is None else operand(builder.add(carried), carried.dtype)
             for number, name in enumerate(names[first : first + _SOURCES_PER_STAGE], first):
                 value, scale = builder.value(name), _scale(builder, number, len(names))
-                total = builder.arithmetic.scale_and_shift(value, scale, total)
+                arithmetic = builder.closing() if name == names[-1] else builder.arithmetic
+                total = arithmetic.scale_and_shift(value, scale, total)
             assert total is not None
             if first + _SOURCES_PER_STAGE >= len(names):
                 write = builder.finish(total)

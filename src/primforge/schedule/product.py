@@ -29,7 +29,7 @@ class Product(NamedTuple):
         return [self.stage.accesses[name].layout.offset for name in self.names]
 
     @property
-    def count(self) -> int:
+    def matrices(self) -> int:
         """How many matrix products the batch holds."""
         return math.prod([axis.extent for axis in self.batch])
 

@@ -49,7 +49,9 @@ def split(
     partials = Layout.row_major(shape)
     reduces = stage.maths.passes[0]
     # A phase may be split again, and then it has partial results of its own already.
-    first_name = 1 + max([int(name[7:]) for name in problem.names if name[:7] == "partial"], default=0)
+    first_name = 1 + max(
+        [int(name[7:]) for name in problem.names if name[:7] == "partial"], default=0
+    )
     buffers = {
         f"partial{number}": (schedule.temporary(dtype.bytes_for(math.prod(shape))), dtype)
         for number, dtype in enumerate((each.result.dtype for each in reduces), first_name)

@@ -7,7 +7,6 @@ the layouts alone.
 from __future__ import annotations
 
 import math
-import os
 from typing import NamedTuple
 
 from primforge.core.dtypes import DType
@@ -28,10 +27,6 @@ _MAX_HEIGHT = 8
 """Each row of a tile needs a general register for its address."""
 _SHORT_EPILOGUE = 8
 _FEW_ROWS = 3
-
-
-def K(name, default):
-    return int(os.environ.get(name, default))
 
 
 def _height(vectors: int, cpu: Capabilities) -> int:
@@ -130,7 +125,7 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
     size, height = dtype.bits // 8, max(recipe.heights)
     unit = math.lcm(recipe.vectors * cpu.lanes(dtype), 16)
     wanted = min(4 * cpu.cores, 1 + int(product_nanoseconds(product, cpu)) // 1500)
-    wanted = ceiling(wanted, product.count)
+    wanted = ceiling(wanted, product.matrices)
 
     by_rows = product.columns.distance(product.main_operand(product.maths.right)) == 1
     if (
@@ -140,17 +135,17 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
         and not _fits_first_cache(product, cpu)
     ):
         # Used once or twice, the right side must be read as it lies: a few long rows at a time.
-        block = even_block(columns, min(K("WB", 2048) // rows, ceiling(columns, cpu.cores)), unit)
+        block = even_block(columns, min(2048 // rows, ceiling(columns, cpu.cores)), unit)
         plain = recipe.left == recipe.right == "in place"
-        return _Blocks(K("WK", 8) if plain else 16, block, block, strips)
+        return _Blocks(8 if plain else 16, block, block, strips)
 
-    chunk = even_block(depth, K("KC", cpu.level1_bytes // (16 * size)), 16)
+    chunk = even_block(depth, cpu.level1_bytes // (16 * size), 16)
     if strips == 1 and recipe.right == "packed":
         chunk = depth
-    block = max(unit, K("NB", cpu.level2_bytes // 4) // (min(chunk, depth) * size) // unit * unit)
+    block = max(unit, cpu.level2_bytes // 4 // (min(chunk, depth) * size) // unit * unit)
     block = min(block, round_up(512, unit))
-    group = block * (K("NG", 1) if recipe.left == "in place" else max(1, 512 // block))
-    per_task = even_block(strips, K("MB", 512) // height)
+    group = block * (1 if recipe.left == "in place" else max(1, 512 // block))
+    per_task = even_block(strips, 512 // height)
     # Cut columns first, so that no two threads read or stage the same part of the right side.
     pieces = ceiling(wanted, ceiling(strips, per_task))
     if ceiling(columns, group) < pieces:
@@ -212,9 +207,7 @@ def _launch(name: str, product: Product, cpu: Capabilities, in_place: bool) -> L
         for pattern in epilogue
     )
     widths = vector_widths(cpu, values, epilogue, column_axis)
-    unroll = (
-        K("UN", 4 if lanes * vectors <= 16 or rows <= _FEW_ROWS else 2) if dtype.is_float else 1
-    )
+    unroll = (4 if lanes * vectors <= 16 or rows <= _FEW_ROWS else 2) if dtype.is_float else 1
     recipe = OuterRecipe(
         maths,
         patterns,
@@ -252,12 +245,12 @@ def _launch(name: str, product: Product, cpu: Capabilities, in_place: bool) -> L
         "right_area": partial_bytes + left_bytes,
         "panel_depth": panel_depth,
         "packed_depth": step.stride // (vectors * lanes) if isinstance(step, Dimension) else 0,
-        "prefetch_pace": K("PF", 1) * ceiling(vectors * cpu.vector_bytes, blocks.strips),
+        "prefetch_pace": ceiling(vectors * cpu.vector_bytes, blocks.strips),
     })  # fmt: skip
     batch = [axis.extent for axis in product.batch]
     return Launch(
         name,
-        f"{product.count} x ({rows} x {depth} by {depth} x {columns}), "
+        f"{product.matrices} x ({rows} x {depth} by {depth} x {columns}), "
         f"tiles of {heights[0]} x {vectors * lanes}, blocks of {chunk} x {blocks.block}, "
         f"left side {left}, right side {right}",
         outer_product.generate,
@@ -287,7 +280,7 @@ def direct_product(product: Product, cpu: Capabilities) -> Launch | Declined:
         return Declined("the right side must be decoded")
     if product.columns.steps[number] != 1 or not isinstance(product.depth.steps[number], int):
         return Declined("the right side's rows are not contiguous")
-    if product.rows.extent > K("DR", 12) and not _fits_first_cache(product, cpu):
+    if product.rows.extent > 12 and not _fits_first_cache(product, cpu):
         return Declined("the right side is large and used often, so staging it pays")
     return _launch("direct_product", product, cpu, in_place=True)
 

@@ -57,4 +57,4 @@ def product_nanoseconds(product: Product, cpu: Capabilities) -> float:
         rows * -(-columns // cpu.lanes(dtype)) * (depth * (1 if dtype.is_float else 3) + epilogue)
     )
     reading = dtype.bytes_for((rows + columns) * depth) / BYTES_PER_NANOSECOND
-    return product.count * (vectors / VECTOR_OPERATIONS_PER_NANOSECOND + reading)
+    return product.matrices * (vectors / VECTOR_OPERATIONS_PER_NANOSECOND + reading)

@@ -116,7 +116,8 @@ def dot_product(product: Product, cpu: Capabilities) -> Launch | Declined:
     arguments["block", len(product.batch) + 1] = block
     return Launch(
         "dot_product",
-        f"{product.count} x ({rows} x {depth} by {depth} x {columns}), tiles of {height} x {_COLUMNS}",
+        f"{product.matrices} x ({rows} x {depth} by {depth} x {columns}), "
+        f"tiles of {height} x {_COLUMNS}",
         _generate,
         DotRecipe(product.maths, description.patterns, height),
         arguments,

@@ -16,7 +16,15 @@ from primforge.schedule.cpu.costs import fold_nanoseconds, vector_widths
 from primforge.schedule.cpu.operands import Operands, moved
 from primforge.schedule.cpu.patterns import Description, Pattern, describe, grid
 from primforge.schedule.cpu.sweeps import Range
-from primforge.schedule.cpu.vectors import ZERO, block_range, ceiling, even_block, spans, tasks
+from primforge.schedule.cpu.vectors import (
+    ZERO,
+    block_range,
+    ceiling,
+    even_block,
+    round_up,
+    spans,
+    tasks,
+)
 from primforge.schedule.nest import Axis, idle_axis
 from primforge.schedule.problem import Problem
 
@@ -25,7 +33,7 @@ _MAX_CHANNELS = 4
 
 
 class MapRecipe(NamedTuple):
-    """The last two loops are rows and columns. Vectors run along the columns."""
+    """The last three loops are planes, rows and columns. Vectors run along the columns."""
 
     writes: tuple[Write, ...]
     patterns: tuple[Pattern, ...]
@@ -42,16 +50,18 @@ def _generate(recipe: MapRecipe, cpu: Capabilities) -> Kernel:
     operands = Operands(kernel, cpu, recipe.patterns)
     rank = len(recipe.patterns[0].steps)
     values = [write.value for write in recipe.writes]
-    with tasks(kernel, rank) as position:
-        rows, columns = (
-            Range(axis, *block_range(kernel, axis, position[axis])) for axis in (rank - 2, rank - 1)
+    with tasks(kernel, rank) as place:
+        planes, rows, columns = (
+            Range(axis, *block_range(kernel, axis, place[axis])) for axis in range(rank - 3, rank)
         )
-        if recipe.channels:
-            _sweep_channels(operands, recipe, position, columns)
-        else:
-            sweep = sweeps.through_transpose if recipe.transposes else sweeps.along_rows
-            for visit in sweep(operands, values, position, rows, columns, recipe.widths):
-                operands.write(recipe.writes, *visit)
+        with kernel.loop(planes.first, planes.stop, never_empty=True) as plane:
+            position = moved(place, planes.axis, plane)
+            if recipe.channels:
+                _sweep_channels(operands, recipe, position, columns)
+            else:
+                sweep = sweeps.through_transpose if recipe.transposes else sweeps.along_rows
+                for visit in sweep(operands, values, position, rows, columns, recipe.widths):
+                    operands.write(recipe.writes, *visit)
     return kernel
 
 
@@ -90,7 +100,7 @@ def _sweep_channels(
 
 def _arrange(problem: Problem, rows: Axis, columns: Axis) -> tuple[list[Axis], Description]:
     outer = [axis for axis in problem.nest.axes if axis is not rows and axis is not columns]
-    axes, stage = [*outer, rows, columns], problem.stage
+    axes, stage = [*(outer or [idle_axis(len(problem.names))]), rows, columns], problem.stage
     return axes, describe(
         stage.accesses, problem.names, axes, problem.nest.offsets, stage.scalars,
         inner=2, lane_axes=[len(axes) - 1],
@@ -106,11 +116,12 @@ def _launch(
     blocks: tuple[int, int],
 ) -> Launch:
     axes, description = arranged
-    *outer, rows, columns = (axis.extent for axis in axes)
-    arguments = description.arguments
-    arguments["block", len(outer)], arguments["block", len(outer) + 1] = blocks
-    count = grid(arguments, [*outer, ceiling(rows, blocks[0]), ceiling(columns, blocks[1])])
-    detail = f"loops {(*outer, rows, columns)}, blocks of {blocks}, {recipe.widths[0]} lanes"
+    extents, arguments = [axis.extent for axis in axes], description.arguments
+    area = min(blocks[0], extents[-2]) * min(blocks[1], extents[-1])
+    sizes = [*[1] * (len(axes) - 3), even_block(extents[-3], _TASK_ELEMENTS // area), *blocks]
+    arguments.update({("block", axis): size for axis, size in enumerate(sizes)})
+    count = grid(arguments, list(map(ceiling, extents, sizes)))
+    detail = f"loops {tuple(extents)}, blocks of {tuple(sizes[-3:])}, {recipe.widths[0]} lanes"
     serial = description.shares_bytes([write.name for write in recipe.writes])
     time = fold_nanoseconds(problem, cpu) * (2 if recipe.transposes else 1)
     return Launch(name, detail, _generate, recipe, arguments, count, time, serial=serial)
@@ -124,7 +135,7 @@ def _widths(problem: Problem, cpu: Capabilities, patterns: Sequence[Pattern]) ->
 def general_map(problem: Problem, cpu: Capabilities) -> Launch:
     """Vectors run along the result's innermost axis, and gather what lies otherwise."""
     idle = [idle_axis(len(problem.names)) for _ in range(2)]
-    *_, rows, columns = *idle, *problem.nest.axes
+    rows, columns = [*idle, *problem.nest.axes][-2:]
     if columns.extent < _MAX_CHANNELS < rows.extent:
         rows, columns = columns, rows
     arranged = _arrange(problem, rows, columns)
@@ -170,29 +181,21 @@ def transposing_map(problem: Problem, cpu: Capabilities) -> Launch | Declined:
         if rows is None or columns.distance(number) <= 1:
             continue
         arranged = _arrange(problem, rows, columns)
-        patterns, last = arranged[1].patterns, len(others)
+        patterns, last = arranged[1].patterns, len(arranged[0]) - 1
         across = [each for each in patterns if sweeps.lies_across(each, last - 1, last)]
         if not across or rows.extent < sweeps.transpose_height(across):
             continue
         lanes = _widths(problem, cpu, patterns)[-1]
         bits = patterns[0].dtype.storage_bits
         # Wide enough to store 128 bits at once, but no wider than the rows are long.
-        wide = min(max(lanes, 128 // bits), 32)
+        wide = max(16, 128 // bits)
         lanes = min(lanes, 16, max(4, 1 << (columns.extent - 1).bit_length()))
         widths = tuple(dict.fromkeys((wide, lanes) if columns.extent >= wide else (lanes,)))
         recipe = MapRecipe(problem.stage.maths.writes, patterns, widths, transposes=True)
-        blocks = _transpose_blocks(rows, columns, number, across[0].dtype.storage_bits, bits)
+        # Tall blocks keep the reads streaming. Their width is whole cache lines of the result.
+        size = max(_TASK_ELEMENTS, problem.elements // (8 * cpu.cores))
+        width = even_block(columns.extent, min(128, size // min(rows.extent, 1024)), 512 // bits)
+        width = round_up(width, wide)
+        blocks = even_block(rows.extent, min(1024, size // min(width, columns.extent)), 16), width
         return _launch("transposing_map", problem, cpu, arranged, recipe, blocks)
     return Declined("no operand is contiguous along another axis than the result")
-
-
-def _transpose_blocks(
-    rows: Axis, columns: Axis, source: int, source_bits: int, result_bits: int
-) -> tuple[int, int]:
-    import os
-
-    if "TB" in os.environ:
-        a, b = map(int, os.environ["TB"].split(","))
-        return even_block(rows.extent, a, 16), even_block(columns.extent, b, 16)
-    width = even_block(columns.extent, 64, 32)
-    return even_block(rows.extent, _TASK_ELEMENTS // min(width, columns.extent), 16), width

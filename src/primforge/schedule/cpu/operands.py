@@ -5,6 +5,7 @@ Every schedule goes through here, so each of them handles every type, stride and
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -15,7 +16,9 @@ from primforge.ir.kernel import (
     Kernel,
     advance,
     broadcast,
+    integer,
     join,
+    opaque,
     part,
     reinterpret,
     shuffle,
@@ -36,6 +39,13 @@ SINGLE = Span(0, 1)
 
 def moved(position: Position, axis: int, index: Expr) -> list[Expr]:
     return [*position[:axis], index, *position[axis + 1 :]]
+
+
+@functools.lru_cache(maxsize=256)
+def _age(value: Expr) -> int:
+    """The number of the newest symbol that a value depends on, leaving out the strides."""
+    index = value.arguments[0] if value.operation == "multiply" else value
+    return max([each.attribute for each in walk([index]) if each.operation == "symbol"], default=0)
 
 
 def _reverse(value: Expr) -> Expr:
@@ -97,7 +107,8 @@ class Operands:
         dtype, address = self.patterns[name].dtype, self.kernel.argument(name, POINTER)
         if dtype.storage_bits < 8:
             return advance(address, self._nibble(name, position) >> 1)
-        for offset in self._offsets(name, position):
+        # Oldest indices first, so that what an inner loop does not change is computed outside it.
+        for offset in sorted(self._offsets(name, position), key=_age):
             address = advance(address, offset, storage_type(dtype))
         return address
 
@@ -147,13 +158,8 @@ class Operands:
             pieces = self._pieces(step, position, span)
             return join([broadcast(self.load(name, *piece), step.run) for piece in pieces])
         if step == "any" and dtype.storage_bits >= 8:
-            address = self.address(name, position)
-            stride = self._lane_stride(name, span.axis)
-            lanes = [ZERO + lane for lane in range(span.lanes)]
-            if span.used is not None:  # Spare lanes read the last element again.
-                lanes = [lesser(lane, span.used - 1) for lane in lanes]
             return vector(
-                [kernel.load(advance(address, n * stride, stored), stored) for n in lanes]
+                [kernel.load(at, stored) for at in self.lane_addresses(name, position, span)]
             )
         # A loop keeps the code small where each lane needs its own division or shift.
         buffer = kernel.allocate(stored.bytes_for(span.lanes))
@@ -165,10 +171,23 @@ class Operands:
             kernel.store(advance(buffer, lane, stored), self.load(name, place))
         return kernel.load(buffer, stored, span.lanes)
 
-    def _lane_stride(self, name: str, axis: int) -> Expr | int:
-        if isinstance(self.patterns[name].steps[axis], Blocked):
-            return self.kernel.argument((name, axis, "stride", 0))
-        return self.stride(name, axis)
+    def lane_addresses(self, name: str, position: Position, span: Span) -> list[Expr]:
+        """Of each lane of a strided span. A tail's spare lanes repeat its last."""
+        pattern = self.patterns[name]
+        blocked = isinstance(pattern.steps[span.axis], Blocked)
+        argument = self.kernel.argument
+        stride = (
+            argument((name, span.axis, "stride", 0)) if blocked else self.stride(name, span.axis)
+        )
+        step = integer(stride) * (pattern.dtype.storage_bits // 8)
+        addresses = [opaque(self.address(name, position))]
+        for lane in range(1, span.lanes):
+            if span.used is not None:
+                addresses.append(advance(addresses[0], lesser(lane, span.used - 1) * step))
+            else:  # Four offsets in registers serve any number of lanes.
+                offset = lane % 4 or 4
+                addresses.append(advance(addresses[lane - offset], opaque(step * offset)))
+        return addresses
 
     def store(self, name: str, position: Position, value: Expr, span: Span = SINGLE) -> None:
         """Elements that are already encoded."""
@@ -190,9 +209,8 @@ class Operands:
             for number, (place, piece) in enumerate(self._pieces(step, position, span)):
                 self.store(name, place, part(value, number * step.run, step.run), piece)
         elif step in ("any", "reversed") and not narrow and span.used is None:
-            address, stride = self.address(name, position), self._lane_stride(name, span.axis)
-            for number in range(span.lanes):
-                kernel.store(advance(address, number * stride, value.dtype), part(value, number, 1))
+            for number, address in enumerate(self.lane_addresses(name, position, span)):
+                kernel.store(address, part(value, number, 1))
         else:
             buffer = kernel.allocate(value.dtype.bytes_for(span.lanes))
             kernel.store(buffer, value)
@@ -229,10 +247,12 @@ class Operands:
         for write, value in zip(writes, values, strict=True):
             self.store(write.name, position, self.encode(write.name, value), span)
 
-    def hoist(self, values: Sequence[Expr], position: Position, axes: Sequence[int]) -> Known:
+    def hoist(
+        self, values: Sequence[Expr], position: Position, axes: Sequence[int], span: Span = SINGLE
+    ) -> Known:
         """Compute now whatever stays the same along `axes`."""
         parts = steady_parts(
             values, lambda leaf: leaf.operation != "operand" or self.varies(leaf.attribute, axes)
         )
-        results = self.evaluate(parts, position, SINGLE, {})
+        results = self.evaluate(parts, position, span, {})
         return {each: self.kernel.let(result) for each, result in zip(parts, results, strict=True)}

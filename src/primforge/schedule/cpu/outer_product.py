@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, constant, lesser, where
-from primforge.ir.kernel import Kernel, advance, broadcast, integer, part
+from primforge.ir.kernel import Kernel, advance, broadcast, integer, opaque, part
 from primforge.ir.stage import ContractionMaths, operand_names
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.multiply import Tile
@@ -168,10 +168,10 @@ class _Generator:
 
     def left_row(self, row: Expr) -> tuple[Expr, Expr]:
         if self.recipe.left != "in place":
-            return self.staged_left(row, self.chunk.first), integer(1)
+            return opaque(self.staged_left(row, self.chunk.first)), integer(1)
         (name,) = operand_names(self.maths.left)
         address = self.operands.address(name, self.at(row, ZERO, self.chunk.first))
-        return address, integer(self.operands.stride(name, self.depth_axis))
+        return opaque(address), integer(self.operands.stride(name, self.depth_axis))
 
     def next_block(self) -> Expr:
         """How many elements lie between a packed panel and the one that takes its place."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from primforge.ir.expr import Expr, lesser, walk
 from primforge.ir.kernel import join
+from primforge.maths.conversions import storage_type
 from primforge.schedule.cpu.operands import Known, Operands, Position, moved
 from primforge.schedule.cpu.patterns import Pattern
 from primforge.schedule.cpu.vectors import Span, spans, transpose_groups
@@ -56,7 +57,7 @@ def lies_across(pattern: Pattern, row_axis: int, column_axis: int) -> bool:
 
 
 def transpose_height(patterns: Sequence[Pattern]) -> int:
-    """How many rows go through registers at once: 128 bits of them, as shuffles stay within that."""
+    """How many rows go through registers at once: 128 bits, as shuffles stay within that."""
     return min(8, *(128 // pattern.dtype.storage_bits for pattern in patterns))
 
 
@@ -81,34 +82,32 @@ def through_transpose(
         and lies_across(operands.patterns[leaf.attribute], rows.axis, columns.axis)
     ]
     height = transpose_height([operands.patterns[leaf.attribute] for leaf in across])
-    down = Span(rows.axis, height)
 
-    def tile(top: Expr, column: Expr, span: Span) -> list[dict[Expr, Expr]]:
-        known: list[dict[Expr, Expr]] = [{} for _ in range(height)]
-        indices = [column + lane for lane in range(span.lanes)]
-        if span.used is not None:
-            indices = [lesser(index, columns.stop - 1) for index in indices]
-        corner = moved(position, rows.axis, top)
+    def tile(top: Expr, column: Expr, span: Span, steady: Known) -> Iterator[tuple[Expr, Visit]]:
+        known = [dict(steady) for _ in range(height)]
+        strip = moved(position, columns.axis, column)
         for leaf in across:
-            name = leaf.attribute
-            pieces = [operands.load(name, moved(corner, columns.axis, at), down) for at in indices]
+            stored = storage_type(operands.patterns[leaf.attribute].dtype)
+            lanes = operands.lane_addresses(leaf.attribute, moved(strip, rows.axis, top), span)
+            pieces = [kernel.load(address, stored, height) for address in lanes]
             joined = [join(pieces[number::height]) for number in range(height)]
-            for each, stored in zip(known, transpose_groups(joined), strict=True):
-                each[leaf] = operands.decode(name, stored)
-        return known
+            for each, row in zip(known, transpose_groups(joined), strict=True):
+                each[leaf] = operands.decode(leaf.attribute, row)
+        for number, each in enumerate(known):
+            yield top + number, Visit(moved(strip, rows.axis, top + number), span, each)
 
-    widths = [max(width, height) for width in widths]
+    widths = list(dict.fromkeys(max(width, height) for width in widths))
     whole = kernel.let(rows.stop - ((rows.stop - rows.first) & height - 1))
-    with kernel.loop(rows.first, whole, height) as top:
-        for column, span in spans(kernel, *columns, list(dict.fromkeys(widths))):
-            for number, known in enumerate(tile(top, column, span)):
-                place = moved(moved(position, rows.axis, top + number), columns.axis, column)
-                yield Visit(place, span, known)
-    # The last rows are read with some that came before, but only they are visited.
-    with kernel.when(whole < rows.stop):
-        top = lesser(whole, kernel.argument(("extent", rows.axis)) - height)
-        for column, span in spans(kernel, *columns, widths[-1:]):
-            for number, known in enumerate(tile(top, column, span)):
-                with kernel.when((top + number >= whole) & (top + number < rows.stop)):
-                    place = moved(moved(position, rows.axis, top + number), columns.axis, column)
-                    yield Visit(place, span, known)
+    # Going down a strip of columns reads a few streams, and writes each cache line at one go.
+    for column, span in spans(kernel, *columns, widths):
+        corner = moved(moved(position, columns.axis, column), rows.axis, rows.first)
+        steady = operands.hoist(values, corner, [rows.axis], span)
+        with kernel.loop(rows.first, whole, height) as top:
+            for _, visit in tile(top, column, span, steady):
+                yield visit
+        # The last rows are read with some that came before, but only they are visited.
+        with kernel.when(whole < rows.stop):
+            top = lesser(whole, kernel.argument(("extent", rows.axis)) - height)
+            for row, visit in tile(top, column, span, steady):
+                with kernel.when((row >= whole) & (row < rows.stop)):
+                    yield visit

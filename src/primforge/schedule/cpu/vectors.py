@@ -137,7 +137,7 @@ def _count_on(
 
 
 def block_range(kernel: Kernel, axis: int, number: Expr) -> tuple[Expr, Expr]:
-    """The first and the stop of a block of the loop `axis`, by the arguments "block" and "extent"."""
+    """The first and the stop of a block of loop `axis`, by the arguments "block" and "extent"."""
     size = kernel.argument(("block", axis))
     first = kernel.let(number * size)
     return first, kernel.let(lesser(first + size, kernel.argument(("extent", axis))))

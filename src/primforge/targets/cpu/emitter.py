@@ -1,8 +1,8 @@
 """Kernel IR as LLVM assembly text.
 
 No IR pass runs on it (they are slow, and leak), so the text must be good as it stands: variables
-become phis here, and repeated expressions are computed once. It is text because `llvmlite.ir`
-cannot write string attributes, and because the disk cache is keyed by it.
+become phis here, repeated expressions are computed once, and invariant ones before their loop. It
+is text because `llvmlite.ir` cannot write string attributes, and the disk cache is keyed by it.
 """
 
 from __future__ import annotations
@@ -103,6 +103,10 @@ class _Emitter:
         self.architecture, self.declarations = architecture, declarations
         self.lines: list[str] = []
         self.names: dict[Expr, str] = {}
+        # The lines of the blocks around this one that it can be sure have run: they are still open
+        # at their ends, just before a loop. A branch starts afresh, so nothing is speculated.
+        self.preheaders: list[list[str]] = []
+        self.homes: dict[Expr, list[str]] = {}
         self.variables: dict[ir.Variable, str] = {}
         self.label = "entry"
         self.count = 0
@@ -151,8 +155,21 @@ class _Emitter:
             elif missing:
                 pending.extend(reversed(missing))
             else:
-                self.names[current] = self.compute(current)
+                self.place(current)
         return self.names[value]
+
+    def place(self, value: Expr) -> None:
+        """Compute `value` outside every loop that changes none of its arguments."""
+        here, needed = self.lines, [self.homes.get(argument) for argument in value.arguments]
+        for outer in reversed(self.preheaders):
+            if any(home is self.lines for home in needed):
+                break
+            self.lines = outer
+        self.bind(value, self.compute(value))
+        self.lines = here
+
+    def bind(self, value: Expr, name: str) -> None:
+        self.names[value], self.homes[value] = name, self.lines
 
     def as_vector(self, value: Expr) -> str:
         if value.lanes > 1:
@@ -185,6 +202,8 @@ class _Emitter:
         match operation:
             case "negate":
                 return self.write(f"fneg {typed[0]}")
+            case "opaque":
+                return self.invoke(kind, 'asm "", "=r,0"', typed)
             case "where":
                 return self.write(f"select {', '.join(typed)}")
             case "cast":
@@ -237,7 +256,7 @@ class _Emitter:
                 case ir.Let(value):
                     self.name(value)
                 case ir.Read(result, variable):
-                    self.names[result] = self.variables[variable]
+                    self.bind(result, self.variables[variable])
                 case ir.Assign(variable, value):
                     self.variables[variable] = self.name(value)
                 case ir.Load() | ir.Store():
@@ -246,7 +265,7 @@ class _Emitter:
                     hints = ["i32 0", f"i32 {4 - level}", "i32 1"]
                     self.call("void", "llvm.prefetch.p0", [self.typed(address), *hints])
                 case ir.Allocate(result, size):
-                    self.names[result] = self.write(f"alloca [{size} x i8], align 16")
+                    self.bind(result, self.write(f"alloca [{size} x i8], align 16"))
                 case ir.Branch():
                     self.branch(statement)
                 case ir.Repeat():
@@ -265,12 +284,12 @@ class _Emitter:
         if isinstance(statement, ir.Store) and mask is None:
             self.lines.append(f"  store {self.typed(value)}, {address}, align 1")
         elif mask is None:
-            self.names[value] = self.write(f"load {kind}, {address}, align 1")
+            self.bind(value, self.write(f"load {kind}, {address}, align 1"))
         elif isinstance(statement, ir.Store):
             self.call("void", f"llvm.masked.store.{suffix}", [self.typed(value), address, mask])
         else:
             arguments = [address, mask, f"{kind} zeroinitializer"]
-            self.names[value] = self.call(kind, f"llvm.masked.load.{suffix}", arguments)
+            self.bind(value, self.call(kind, f"llvm.masked.load.{suffix}", arguments))
 
     def branch(self, statement: ir.Branch) -> None:
         if statement.condition.is_constant:
@@ -279,7 +298,8 @@ class _Emitter:
         labels = [self.fresh(prefix) for prefix in ("then", "otherwise", "merge")]
         condition = self.typed(statement.condition)
         self.lines.append(f"  br {condition}, label %{labels[0]}, label %{labels[1]}")
-        names, variables = self.names, self.variables
+        names, variables, preheaders = self.names, self.variables, self.preheaders
+        self.preheaders = []
         ends = []
         for label, body in zip(labels, (statement.then, statement.otherwise), strict=False):
             self.begin(label)
@@ -288,7 +308,7 @@ class _Emitter:
             self.lines.append(f"  br label %{labels[2]}")
             ends.append((self.variables, self.label))
         self.begin(labels[2])
-        self.names, self.variables = names, variables
+        self.names, self.variables, self.preheaders = names, variables, preheaders
         for variable in variables:
             if ends[0][0][variable] != ends[1][0][variable]:
                 edges = ", ".join(f"[{values[variable]}, %{label}]" for values, label in ends)
@@ -298,9 +318,9 @@ class _Emitter:
     def repeat(self, statement: ir.Repeat) -> None:
         assert statement.condition is not None
         top, after, before = self.fresh("loop"), self.fresh("after"), self.label
-        self.lines.append(f"  br label %{top}")
+        self.preheaders.append(self.lines)
+        self.lines, phis = [f"  br label %{top}"], {}
         self.begin(top)
-        names, phis = dict(self.names), {}
         for variable in dict.fromkeys(_assigned(statement.body)):
             if variable in self.variables:
                 kind = _type(variable.dtype, variable.lanes)
@@ -312,7 +332,11 @@ class _Emitter:
         for variable, line in phis.items():
             self.lines[line] += f", [{self.variables[variable]}, %{self.label}]"
         self.begin(after)
-        self.names = names
+        body, self.lines = self.lines, self.preheaders.pop()
+        self.lines += body
+        self.names = {
+            each: name for each, name in self.names.items() if self.homes[each] is not body
+        }
 
     def call_statement(self, statement: ir.Call) -> None:
         result, function, arguments = statement
@@ -326,7 +350,7 @@ class _Emitter:
         else:
             name = self.call(kind, function, typed)
         if result is not None:
-            self.names[result] = name
+            self.bind(result, name)
 
     def atomic(self, statement: ir.Atomic) -> None:
         result, operation, address, operands = statement
@@ -334,17 +358,17 @@ class _Emitter:
         if operation == "store":
             self.lines.append(f"  store atomic {values}, {place} release, align 8")
         elif operation == "load":
-            self.names[result] = self.write(f"load atomic i64, {place} acquire, align 8")
+            self.bind(result, self.write(f"load atomic i64, {place} acquire, align 8"))
         elif operation == "compare_exchange":
             pair = self.write(f"cmpxchg {place}, {values} seq_cst seq_cst")
-            self.names[result] = self.write(f"extractvalue {{i64, i1}} {pair}, 0")
+            self.bind(result, self.write(f"extractvalue {{i64, i1}} {pair}, 0"))
         else:
             instruction = "xchg" if operation == "exchange" else operation
-            self.names[result] = self.write(f"atomicrmw {instruction} {place}, {values} seq_cst")
+            self.bind(result, self.write(f"atomicrmw {instruction} {place}, {values} seq_cst"))
 
     def function(self, function: ir.Function) -> str:
         for parameter in function.parameters:
-            self.names[parameter] = self.fresh("%p")
+            self.bind(parameter, self.fresh("%p"))
         parameters = ", ".join(self.typed(parameter) for parameter in function.parameters)
         self.block(function.prologue + function.body)
         result = function.result

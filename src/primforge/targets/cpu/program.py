@@ -1,4 +1,4 @@
-"""A schedule as the words that the runner reads, with its kernels compiled or found in the cache."""
+"""A schedule as the words that the runner reads, with its kernels compiled or cached."""
 
 from __future__ import annotations
 
@@ -78,9 +78,10 @@ def assemble(schedule: Schedule, arrays: Mapping[str, int], row: InstructionSet)
 
     steps, most = [], 1
     for launch, kernel in zip(launches, kernels, strict=True):
-        words, relocations = [], []
-        for name, dtype in kernel.arguments:
-            value = launch.arguments[name]
+        words: list[int] = []
+        relocations: list[int] = []
+        for key, dtype in kernel.arguments:
+            value = launch.arguments[key]
             if isinstance(value, Address):
                 array, start = places[value.buffer]
                 relocations += [len(words), array]
