@@ -191,6 +191,14 @@ def test_a_sum_of_more_terms_than_f32_can_count(configuration):
     assert_allclose(pf.reduction(tenths, "sum"), tenths.size * float(tenths[0]), 2e-6)
 
 
+@pytest.mark.parametrize("engine", ["cpu", *pf.engines()], ids=repr)
+def test_the_engine_may_be_named(engine):
+    src, weights = sample((3, 8)), sample((8, 5))
+    assert_same(pf.matmul(src, weights, engine=engine), src @ weights)
+    layer = pf.Matmul(pf.Desc((None, 8), "f32"), weights, engine=engine)
+    assert_same(layer(pf.asarray(src, engine=engine)).numpy(), src @ weights)
+
+
 def test_a_mismatch_is_reported_with_both_sizes():
     out = np.ones((2, 3), np.float32)
     with pytest.raises(pf.InvalidArgument) as raised:

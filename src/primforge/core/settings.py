@@ -49,7 +49,7 @@ def general_schedules_only() -> bool:
 
 def cache_directory() -> Path:
     if given := _text("PRIMFORGE_CACHE_DIR"):
-        return Path(given).expanduser()
+        return Path(os.path.expanduser(given))  # Path's own raises if there is no such home.
     import platformdirs  # Only compiling needs it, and importing primforge must stay quick.
 
     return platformdirs.user_cache_path("primforge")

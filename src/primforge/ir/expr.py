@@ -14,10 +14,12 @@ from __future__ import annotations
 import math
 import operator
 import struct
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from primforge.core import system
 from primforge.core.dtypes import BOOLEAN, F32, U16, DType
 
 Operand: TypeAlias = "Expr | int | float"
@@ -108,6 +110,9 @@ class Expr:
 
 
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+# Without it, threads that make the same node at once would each keep their own.
+_interning = threading.RLock()
+system.around_fork(in_child=_interning._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def node(
@@ -123,7 +128,8 @@ def node(
         found.operation, found.dtype = operation, dtype
         found.arguments, found.attribute = arguments, attribute
         found.lanes = lanes or max([argument.lanes for argument in arguments], default=1)
-        _interned[key] = found
+        with _interning:
+            found = _interned.setdefault(key, found)
     return found
 
 

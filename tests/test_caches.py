@@ -1,0 +1,303 @@
+"""What is compiled once, what is kept, and that losing any of it costs only time."""
+
+import errno
+import gc
+import os
+import shutil
+import stat
+import tempfile
+import weakref
+
+import numpy as np
+import pytest
+
+import primforge as pf
+from primforge.api import dispatch
+from primforge.core.cache import BoundedCache
+from primforge.targets.cpu import compiler, program, team
+from primforge.targets.disk_cache import DiskCache
+from tests.support.compare import assert_same, sample
+from tests.support.processes import run_python
+
+with_permissions = pytest.mark.skipif(not hasattr(os, "geteuid"), reason="no POSIX permissions")
+
+
+def forget():
+    """Drop all that is held in memory, as a new process would have it."""
+    dispatch.reset()
+    program._kernels.clear()
+    compiler.disk_cache.cache_clear()
+
+
+@pytest.fixture
+def directory(tmp_path, monkeypatch):
+    """The place of an unused disk cache, which does not exist yet."""
+    team.launch_function()  # The runner is not to be counted among a test's kernels.
+    monkeypatch.setenv("PRIMFORGE_CACHE_DIR", str(tmp_path / "not" / "yet"))
+    monkeypatch.delenv("PRIMFORGE_CACHE_BYTES", raising=False)
+    forget()
+    yield tmp_path / "not" / "yet"
+    forget()
+
+
+def compilations_from_cold():
+    """Run one kernel with nothing in memory, check its result, and count what was compiled."""
+    forget()
+    before, src = compiler.statistics.compiled, sample((70,))
+    assert_same(pf.eltwise(src, "abs"), abs(src))
+    return compiler.statistics.compiled - before
+
+
+def kernels_loaded():
+    return compiler.statistics.compiled + compiler.statistics.read_from_disk
+
+
+def bytes_in(directory):
+    return sum(path.stat().st_size for path in directory.iterdir())
+
+
+@pytest.mark.parametrize("capacity", [2, 8, 100])
+def test_a_bounded_cache_keeps_the_latest_and_no_more_than_its_capacity(capacity):
+    cache = BoundedCache(capacity)
+    for number in range(5 * capacity):
+        assert cache.put(number, str(number)) == str(number)
+        assert len(cache) <= capacity
+    latest = range(5 * capacity - capacity // 2, 5 * capacity)
+    assert [cache.get(number) for number in latest] == list(map(str, latest))
+    assert cache.get(0) is None
+    cache.clear()
+    assert (len(cache), cache.get(latest[-1])) == (0, None)
+
+
+def test_a_bounded_cache_keeps_what_is_in_use():
+    cache = BoundedCache(8)
+    cache.put("in use", 0)
+    for number in range(100):
+        cache.put(number, number)
+        assert cache.get("in use") == 0
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    script = """
+        import zlib
+        from primforge.targets.cpu.compiler import statistics
+        x = np.random.default_rng(0).standard_normal((50, 70), np.float32)
+        step = pf.post.custom(lambda y, other: pf.math.tanh(y) * other, x[0, :50])
+        y = pf.Matmul(pf.Desc((None, 70), "f32"), x.T, x[1, :50], post_ops=[step])(x)
+        y = pf.softmax(pf.layer_norm(y, x[2, :50], x[3, :50]))
+        y = pf.reorder(pf.concat([y, x], 1), dtype="bf16", layout="ba", src_scale=3.0)
+        y = pf.reduction(y, "norm_lp_sum", 0)
+        print(statistics.compiled, statistics.read_from_disk, zlib.crc32(y.tobytes()))
+    """
+    # Sets are ordered by their hashes, and that order must not reach the generated text.
+    first, second = (
+        run_python(script, PRIMFORGE_CACHE_DIR=tmp_path, PYTHONHASHSEED=seed).split()
+        for seed in (1, 2)
+    )
+    assert int(first[0]) > 5
+    assert second == ["0", str(int(first[0]) + int(first[1])), first[2]]
+
+
+SIZED = {
+    "matmul": lambda x: pf.matmul(x, np.ones((x.shape[1], 192), np.float32)),
+    "reorder": lambda x: pf.reorder(x, dtype="s8", layout="ba", dst_scale=len(x) / 7),
+    "eltwise": lambda x: pf.eltwise(x, "relu", 1 / len(x)),
+    "reduction": lambda x: pf.reduction(x, "sum", 1),
+    "softmax": pf.softmax,
+    "layer_norm": lambda x: pf.layer_norm(x, eps=1 / len(x)),
+}
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_new_sizes_and_numbers_compile_nothing(name):
+    """A schedule has a few variants, which the first sizes meet. The rest are all new."""
+    random = np.random.default_rng(0)
+    sizes = random.permutation([(a, b) for a in range(100, 300, 7) for b in range(130, 400, 11)])
+    at_first = kernels_loaded()
+    for size in sizes[:60]:
+        SIZED[name](np.ones(size, np.float32))
+    warm = kernels_loaded()
+    for size in sizes[60:160]:
+        SIZED[name](np.ones(size, np.float32))
+    assert warm - at_first <= 10
+    assert kernels_loaded() == warm
+
+
+def test_a_kernel_is_compiled_once_and_then_found_on_disk(directory):
+    assert [compilations_from_cold() for _ in range(2)] == [1, 0]
+    assert len(list(directory.iterdir())) == 1
+
+
+@with_permissions
+def test_the_cache_is_private_whatever_the_umask(directory):
+    before = os.umask(0)
+    try:
+        compilations_from_cold()
+    finally:
+        os.umask(before)
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (directory, *directory.iterdir())]
+    assert modes == [0o700, 0o600]
+
+
+@with_permissions
+@pytest.mark.parametrize("exposure", ["group", "everyone", "another owner"])
+def test_a_directory_that_others_can_write_is_neither_read_nor_written(
+    directory, monkeypatch, exposure
+):
+    compilations_from_cold()
+    if exposure == "another owner":
+        monkeypatch.setattr(os, "geteuid", lambda: directory.stat().st_uid + 1)
+    else:
+        directory.chmod(0o770 if exposure == "group" else 0o707)
+    assert compilations_from_cold() == 1
+    next(directory.iterdir()).unlink()
+    assert compilations_from_cold() == 1
+    assert not list(directory.iterdir())
+
+
+DAMAGE = {
+    "emptied": lambda content: b"",
+    "cut short": lambda content: content[: len(content) // 2],
+    "one bit changed": lambda content: content[:-99] + bytes([content[-99] ^ 1]) + content[-98:],
+    "zeroed": lambda content: bytes(len(content)),
+    "lengthened": lambda content: content + b"\0",
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_entry_is_compiled_again_and_mended(directory, kind):
+    compilations_from_cold()
+    (entry,) = directory.iterdir()
+    entry.write_bytes(DAMAGE[kind](entry.read_bytes()))
+    assert [compilations_from_cold() for _ in range(2)] == [1, 0]
+
+
+def test_an_entry_under_anothers_name_is_not_run(directory):
+    cache = DiskCache()
+    cache.write("first", b"code")
+    (entry,) = directory.iterdir()
+    shutil.copy(entry, entry.with_stem("second"))
+    assert (cache.read("first"), cache.read("second")) == (b"code", None)
+
+
+def test_the_oldest_entries_make_room_and_other_files_stay(directory, monkeypatch):
+    monkeypatch.setenv("PRIMFORGE_CACHE_BYTES", "20000")
+    cache = DiskCache()
+    directory.mkdir(0o700, parents=True)
+    (directory / "notes.txt").touch()
+    os.utime(directory / "notes.txt", (0, 0))
+    for number in range(60):
+        cache.write(str(number), bytes(900))
+        # A file system's clock is too coarse to order writes as quick as these.
+        os.utime(next(directory.glob(f"{number}.*")), (number + 1, number + 1))
+        assert bytes_in(directory) <= 20000
+    kept = [number for number in range(60) if cache.read(str(number))]
+    assert kept == list(range(60 - len(kept), 60))
+    assert len(kept) >= 15
+    assert (directory / "notes.txt").exists()
+
+
+def test_reading_an_entry_saves_it_from_eviction(directory, monkeypatch):
+    monkeypatch.setenv("PRIMFORGE_CACHE_BYTES", "2500")
+    cache = DiskCache()
+    for age, key in enumerate(["older", "newer"]):
+        cache.write(key, bytes(1000))
+        os.utime(next(directory.glob(f"{key}.*")), (age, age))
+    cache.read("older")
+    cache.write("third", bytes(1000))
+    assert sorted(path.stem for path in directory.iterdir()) == ["older", "third"]
+
+
+@pytest.mark.parametrize("limit", ["0", "100"])
+def test_a_limit_too_small_for_any_kernel_stores_none(directory, monkeypatch, limit):
+    monkeypatch.setenv("PRIMFORGE_CACHE_BYTES", limit)
+    assert [compilations_from_cold() for _ in range(2)] == [1, 1]
+    assert not list(directory.glob("*"))
+
+
+def test_a_bad_limit_is_named(directory, monkeypatch):
+    monkeypatch.setenv("PRIMFORGE_CACHE_BYTES", "1GB")
+    with pytest.raises(pf.InvalidArgument, match="PRIMFORGE_CACHE_BYTES is '1GB'"):
+        compilations_from_cold()
+
+
+def test_a_read_only_cache_is_still_read(directory, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    compilations_from_cold()
+    with monkeypatch.context() as read_only:  # Permissions alone would not stop root.
+        read_only.setattr(tempfile, "mkstemp", refuse)
+        read_only.setattr(os, "utime", refuse)
+        assert compilations_from_cold() == 0
+        src = sample((70,))
+        assert_same(pf.eltwise(src, "square"), src * src)
+    assert len(list(directory.iterdir())) == 1
+
+
+def test_a_write_that_fails_leaves_nothing_behind(directory, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "replace", refuse)
+    assert compilations_from_cold() == 1
+    assert not list(directory.iterdir())
+
+
+def test_a_directory_that_cannot_be_made_is_done_without(directory):
+    directory.parent.write_text("a file is in the way")
+    assert [compilations_from_cold() for _ in range(2)] == [1, 1]
+
+
+def test_a_home_that_does_not_exist_stops_no_call(directory, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PRIMFORGE_CACHE_DIR", "~no-such-user/kernels")
+    assert compilations_from_cold() == 1
+
+
+def test_the_directory_may_be_deleted_while_in_use(directory):
+    compilations_from_cold()
+    shutil.rmtree(directory)
+    src = sample((70,))
+    assert_same(pf.eltwise(src, "square"), src * src)
+    assert len(list(directory.iterdir())) == 1
+
+
+def test_primitives_and_bound_calls_outlive_the_eviction_of_their_kernels(directory):
+    src, weights = sample((9, 30)), sample((30, 40))
+    layer = pf.Matmul(pf.Desc((None, 30), "f32"), weights)
+    bound = pf.Reduction(pf.Desc.of(src), "sum", 0).bind(src)
+    layer(src)
+    code = [weakref.ref(each.code) for each in program._kernels.recent.values()]
+    forget()
+    shutil.rmtree(directory)
+    gc.collect()
+    compilations_from_cold()  # Loading a kernel is what unloads those that nobody holds.
+    assert sum(each() is not None for each in code) == 1 < len(code)
+    assert_same(bound(), src.sum(0))
+    assert_same(layer(src), src @ weights)
+
+
+def test_no_cache_keeps_a_tensor_or_a_constant_alive():
+    src, weights, out = sample((9, 30)), sample((30, 40)), np.empty((9, 40), np.float32)
+    pf.matmul(src, weights, out=out, post_ops=[pf.post.binary("add", out[0])])
+    layer = pf.Matmul(pf.Desc.of(src), weights)
+    layer(src)
+    packed = layer._definition.constants["weights"].array.base
+    watched = list(map(weakref.ref, (src, weights, out, packed)))
+    del src, weights, out, packed, layer
+    gc.collect()
+    assert [each() for each in watched] == [None] * 4
+
+
+def test_a_function_sees_an_array_that_changed_in_place():
+    """Large weights that come again and again are what a cache would be tempted to pack."""
+    src, weights = sample((64, 256)), sample((256, 256))
+    fixed = weights.view()
+    fixed.flags.writeable = False
+    for turn in range(4):
+        assert_same(pf.matmul(src, fixed), src @ weights)
+        weights[100 + turn, 77] += 1
+    assert_same(pf.reduction(weights, "sum", 0), weights.sum(0))
+    weights.resize((128, 512), refcheck=False)
+    assert_same(pf.reduction(weights, "sum", 0), weights.sum(0))
