@@ -16,6 +16,7 @@ from primforge.api.classes import (
     Softmax,
     Sum,
 )
+from primforge.api.dispatch import Record
 from primforge.api.engines import Engine, Stream, engines
 from primforge.api.functions import (
     binary,
@@ -55,6 +56,7 @@ __all__ = [
     "LayerNorm",
     "Matmul",
     "OutOfMemory",
+    "Record",
     "Reduction",
     "Reorder",
     "Softmax",
@@ -79,3 +81,8 @@ __all__ = [
     "softmax",
     "sum",
 ]
+
+# A pickle finds a class or a function by its module, and the private modules may move.
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__

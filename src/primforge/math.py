@@ -6,6 +6,7 @@ Besides those defined here, every eltwise algorithm is a function of `(x, alpha=
 from __future__ import annotations
 
 from collections.abc import Callable as _Callable
+from functools import cache as _cache
 
 from primforge.api import tracing as _tracing
 from primforge.api.tracing import Traced as _Traced
@@ -13,6 +14,7 @@ from primforge.maths.activations import ACTIVATIONS as _ACTIVATIONS
 from primforge.ops.eltwise import activation_parameters as _activation_parameters
 
 
+@_cache  # A pickle finds a function by its name, and must find the same one.
 def _activation(name: str) -> _Callable[..., _Traced]:
     def function(x: object, alpha: float | None = None, beta: float | None = None) -> _Traced:
         return _tracing.record_activation(x, _activation_parameters(name, alpha, beta))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
-from primforge.api.request import Step as _Step
+from primforge.api.request import Step
 from primforge.api.tracing import trace as _trace
 from primforge.core import checks as _checks
 from primforge.core.dtypes import parse_dtype as _parse_dtype
@@ -14,7 +14,7 @@ from primforge.maths.arithmetic import BINARY_ALGORITHMS as _BINARY_ALGORITHMS
 from primforge.ops.binary import check_condition as _check_condition
 from primforge.ops.eltwise import activation_parameters as _activation_parameters
 
-__all__ = ["binary", "custom", "eltwise", "prelu", "sum"]
+__all__ = ["Step", "binary", "custom", "eltwise", "prelu", "sum"]
 
 
 def _required(value: object, argument: str) -> object:
@@ -23,9 +23,9 @@ def _required(value: object, argument: str) -> object:
     return value
 
 
-def eltwise(algorithm: str, alpha: float | None = None, beta: float | None = None) -> _Step:
+def eltwise(algorithm: str, alpha: float | None = None, beta: float | None = None) -> Step:
     """One of `pf.eltwise`'s algorithms."""
-    return _Step("eltwise", _activation_parameters(algorithm, alpha, beta), {})
+    return Step("eltwise", _activation_parameters(algorithm, alpha, beta), {})
 
 
 def binary(
@@ -35,15 +35,15 @@ def binary(
     scale: object = None,
     zero_point: object = None,
     condition: object = None,
-) -> _Step:
+) -> Step:
     """One of `pf.binary`'s algorithms, of the value and `scale * (operand - zero_point)`."""
     algorithm = _checks.choice(algorithm, "algorithm", _BINARY_ALGORITHMS)
     _check_condition(algorithm, condition is not None)
     tensors = {"_scale": scale, "_zero_point": zero_point, "_condition": condition}
-    return _Step("binary", (algorithm,), {"": _required(operand, "operand"), **tensors})
+    return Step("binary", (algorithm,), {"": _required(operand, "operand"), **tensors})
 
 
-def sum(scale: object = 1.0, zero_point: object = 0, dtype: object = None) -> _Step:
+def sum(scale: object = 1.0, zero_point: object = 0, dtype: object = None) -> Step:
     """Add `scale * (stored - zero_point)` of what `out` held, read as `dtype` if that is given."""
     # The neutral values are left out, so that a sum of integers stays exact.
     tensors = {
@@ -52,18 +52,18 @@ def sum(scale: object = 1.0, zero_point: object = 0, dtype: object = None) -> _S
         if isinstance(zero_point, int | float) and not zero_point
         else zero_point,
     }
-    return _Step("sum", (None if dtype is None else _parse_dtype(dtype).name,), tensors)
+    return Step("sum", (None if dtype is None else _parse_dtype(dtype).name,), tensors)
 
 
-def prelu(weights: object) -> _Step:
+def prelu(weights: object) -> Step:
     """Multiply the values that are not positive by `weights`."""
-    return _Step("prelu", (), {"": _required(weights, "weights")})
+    return Step("prelu", (), {"": _required(weights, "weights")})
 
 
-def custom(fn: _Callable[..., _Any], *operands: object) -> _Step:
+def custom(fn: _Callable[..., _Any], *operands: object) -> Step:
     """`fn(value, *operands)`, written with operators and `pf.math`. It is called once, now."""
     tensors = {
         f"_{number}" if number else "": _required(operand, f"operand {number}")
         for number, operand in enumerate(operands)
     }
-    return _Step("custom", (_trace(fn, 1 + len(operands)),), tensors)
+    return Step("custom", (_trace(fn, 1 + len(operands)),), tensors)

@@ -17,6 +17,8 @@ from primforge.targets.cpu import instruction_sets, program, team
 class CpuBackend:
     """The settings as they were when it was made. A primitive keeps the one that it packed for."""
 
+    __reduce_ex__ = program.refuse_to_copy
+
     def __init__(self) -> None:
         self.row = instruction_sets.choose()
         self.general_only = settings.general_schedules_only()

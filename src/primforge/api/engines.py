@@ -58,6 +58,9 @@ class Stream:
     def __repr__(self) -> str:
         return f"Stream({str(self._engine)!r})"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Stream, (str(self._engine),)
+
 
 def _available_name(given: object) -> str:
     if isinstance(given, Engine):

@@ -15,6 +15,7 @@ from primforge.maths.post_ops import PostOp
 from primforge.ops.operation import Operation
 
 MAX_POST_OPS = 64
+_PICKLE_VERSION = 1
 
 # They permit less precision. Computing in full precision is always within what they ask.
 _PERMISSIONS = {
@@ -48,6 +49,7 @@ class Options(TypedDict, total=False):
 class Step:
     """A post-op with its tensors, as `pf.post` makes it."""
 
+    __module__ = "primforge.post"
     __slots__ = ("_post_op", "_tensors")
 
     def __init__(self, kind: Any, parameters: tuple[Any, ...], tensors: dict[str, object]) -> None:
@@ -61,6 +63,14 @@ class Step:
             if kind in ("eltwise", "binary")
             else f"<pf.post.{kind}>"
         )
+
+    def __getstate__(self) -> tuple[object, ...]:
+        return _PICKLE_VERSION, self._post_op.kind, self._post_op.parameters, self._tensors
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if state[0] != _PICKLE_VERSION:
+            raise Unsupported("This post-op was pickled by a later primforge. Upgrade to open it.")
+        Step.__init__(self, *state[1:])
 
 
 class Request(NamedTuple):
@@ -104,7 +114,9 @@ def _layout(field: str, given: object) -> tuple[str, str | Desc, object]:
             f"layout is {reprlib.repr(given)}: it must be a tag such as 'nhwc', 'any', or a Desc. "
             "For strides, pass Desc(shape, dtype, strides=...)."
         )
-    return field, given, arrangement_of(given) if isinstance(given, Desc) else None
+    if isinstance(given, Desc):
+        return field, given, arrangement_of(given)
+    return field, str.__str__(given), None  # A subclass of str would be named in a pickle.
 
 
 def _post_ops(given: Any, tensors: dict[str, Any]) -> tuple[PostOp, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -87,7 +88,7 @@ class _Outside(list[tuple[Any, ...]]):
 
 def _constant(given: object) -> float:
     if isinstance(given, float) and given != given:
-        return given
+        return math.nan  # One plain object, so that traces that hold it are equal, and pickle.
     try:
         return float(checks.number(given, "a constant"))
     except InvalidArgument:

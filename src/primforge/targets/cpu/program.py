@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from primforge.core.cache import BoundedCache
 from primforge.core.dtypes import DType
-from primforge.core.errors import OutOfMemory
+from primforge.core.errors import OutOfMemory, Unsupported
 from primforge.core.settings import MAX_THREADS
 from primforge.ir.expr import constant
 from primforge.ir.launch import Address, Launch, Schedule
@@ -34,10 +34,20 @@ class _Compiled(NamedTuple):
 _kernels: BoundedCache[_Compiled] = BoundedCache(1024)
 
 
+def refuse_to_copy(*_: object) -> NoReturn:
+    """For what holds addresses in this process. Users meet such things only in a bound call."""
+    raise Unsupported(
+        "A bound call cannot be pickled or deep-copied: it is tied to its tensors' memory. "
+        "Copy the primitive, and bind the copy."
+    )
+
+
 class Program(np.ndarray[Any, np.dtype[np.int64]]):
     """The words, which keep alive the code that they point to."""
 
     kernels: list[_Compiled]
+
+    __reduce_ex__ = __deepcopy__ = refuse_to_copy
 
 
 def _compiled(launch: Launch, row: InstructionSet) -> _Compiled:
