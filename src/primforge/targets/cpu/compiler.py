@@ -59,9 +59,18 @@ def _llvm() -> Any:
 
 @functools.cache
 def _machine(row: InstructionSet) -> Any:
-    target = _llvm().Target.from_triple(_llvm().get_process_triple())
+    llvm = _llvm()
+    triple = llvm.get_process_triple()
+    if row.architecture != system.architecture():  # Its code cannot run here, but can be read.
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        triple = f"{row.architecture}-unknown-linux-gnu"
     features = ",".join(f"+{feature}" for feature in row.features)
-    return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        features=features, opt=2, reloc="pic", codemodel="small"
+    )
+    machine.set_asm_verbosity(True)  # The comments mark loops and spills.
+    return machine
 
 
 @functools.cache

@@ -1,0 +1,153 @@
+"""The multiply's innermost loops, read as assembly for every instruction set, run here or not.
+
+A spilled accumulator gives the right answer at half the speed, so no other test would notice.
+Nothing here knows a tile's size: the kernel's IR says how many multiply-adds to expect.
+"""
+
+import re
+from collections import defaultdict
+
+import pytest
+
+from primforge.api.operations import OPERATIONS
+from primforge.api.request import parse
+from primforge.api.resolve import Placed, resolve
+from primforge.core.dtypes import F32, POINTER
+from primforge.core.layout import Arrangement, Layout
+from primforge.ir import kernel as ir
+from primforge.ir.expr import walk
+from primforge.schedule.cpu.choice import schedule_plan
+from primforge.schedule.cpu.contractions import packed_arrangement
+from primforge.schedule.cpu.multiply import Tile
+from primforge.targets.cpu import compiler
+from primforge.targets.cpu.instruction_sets import INSTRUCTION_SETS
+
+every_row = pytest.mark.parametrize("row", INSTRUCTION_SETS, ids=lambda row: row.name)
+
+# The kernel that should run, then rows, depth, columns and how the weights lie.
+PRODUCTS = [
+    ("packed_product", 509, 512, 768, "packed"),
+    ("packed_product", 509, 512, 48, "packed"),
+    ("packed_product", 509, 512, 32, "packed"),
+    ("packed_product", 2, 512, 768, "packed"),
+    ("direct_product", 64, 64, 64, "by rows"),
+    ("direct_product", 1, 512, 768, "by rows"),
+    ("staged_product", 509, 512, 768, "by rows"),
+    ("staged_product", 509, 512, 768, "by columns"),
+    ("dot_product", 1, 1024, 768, "by columns"),
+    ("dot_product", 6, 1024, 768, "by columns"),
+]
+
+VECTOR_REGISTER = re.compile(r"%[xyz]mm\d|\b[vqds]\d+\b")
+# The comments tell of the slots that are reached through another register than the stack's.
+STACK = re.compile(r"\(%rsp\b|\[sp\b|\b(Spill|Reload)\b")
+
+
+def multiply_add_pattern(row):
+    """One instruction on whole vectors. Without a fused one, its multiplication stands for it."""
+    if row.architecture == "aarch64":
+        return r"fmla\s+v\d+\.4s|fmla\.4s"
+    register = {16: "xmm", 32: "ymm", 64: "zmm"}[row.capabilities.vector_bytes]
+    name = r"vfmadd\d+ps" if row.capabilities.fuses_multiply_add else r"v?mulps"
+    return rf"{name}\s.*%{register}"
+
+
+def innermost_loops(assembly):
+    """The instructions of each, found by the comments that LLVM puts at the head of a block."""
+    loops, innermost = defaultdict(list), []
+    for block in re.split(r"^(?=\.?LBB\w+:|[#/;]+ %bb\.\d+:)", assembly, flags=re.MULTILINE):
+        header = re.search(r"in Loop: Header=(BB\w+)", block)
+        if "Inner Loop Header" in block:
+            header = re.match(r"\.?L(BB\w+)", block)
+            innermost.append(header[1])
+        if header:
+            loops[header[1]] += re.findall(r"^\t([a-z].*)", block, flags=re.MULTILINE)
+    return [loops[header] for header in innermost]
+
+
+def multiplying_loops(kernel, row):
+    """The number of multiply-adds and the vector spills of each innermost loop that multiplies."""
+    found = []
+    for loop in innermost_loops(compiler.assembly([kernel], row)):
+        if count := sum(bool(re.match(multiply_add_pattern(row), line)) for line in loop):
+            spills = [line for line in loop if VECTOR_REGISTER.search(line) and STACK.search(line)]
+            found.append((count, spills))
+    return found
+
+
+def nested(statements):
+    for statement in statements:
+        yield statement
+        if isinstance(statement, ir.Repeat):
+            yield from nested(statement.body)
+        elif isinstance(statement, ir.Branch):
+            yield from nested(statement.then + statement.otherwise)
+
+
+def planned_counts(kernel):
+    """The number of multiply-adds in each innermost loop of the IR that has any."""
+    counts = []
+    for loop in (each for each in nested(kernel.body) if isinstance(each, ir.Repeat)):
+        body = list(nested(loop.body))
+        if not any(isinstance(each, ir.Repeat) for each in body):
+            values = walk(each.value for each in body if isinstance(each, ir.Assign))
+            counts.append(sum(value.operation == "multiply_add" for value in values))
+    return [count for count in counts if count]
+
+
+def launch_of(row, rows, depth, columns, weights_lie):
+    matmul, shape = OPERATIONS["matmul"], (depth, columns)
+    arrangement = Arrangement((1, 0) if weights_lie == "by columns" else (0, 1))
+    inputs = {
+        "src": Placed(F32, Layout.row_major((rows, depth))),
+        "weights": Placed(F32, arrangement.layout(shape)),
+    }
+    if weights_lie == "packed":
+        outlines = {name: each.outline() for name, each in inputs.items()}
+        role = matmul.packable(outlines, F32)["weights"]
+        arrangement = packed_arrangement(shape, role, row.capabilities)
+        inputs["weights"] = Placed(F32, arrangement.layout(shape))
+    request, _ = parse(matmul, (), dict(inputs), {})
+    _, plan = resolve(request, inputs, {})
+    launches = schedule_plan(plan, row.capabilities, general_only=False).launches
+    return max(launches, key=lambda launch: launch.nanoseconds)
+
+
+@every_row
+@pytest.mark.parametrize("product", PRODUCTS, ids=lambda product: "-".join(map(str, product)))
+def test_the_tile_stays_in_registers(row, product):
+    implementation, *problem = product
+    launch = launch_of(row, *problem)
+    assert launch.implementation == implementation, "choose a product that reaches this kernel"
+    kernel = launch.generate(launch.recipe, row.capabilities)
+    loops = multiplying_loops(kernel, row)
+    assert [spills for _, spills in loops if spills] == [], launch.detail
+    counts = [count for count, _ in loops]
+    assert sorted(counts) == sorted(planned_counts(kernel)), launch.detail
+    # Two units with a latency of four: with fewer than eight, the main loop would wait for itself.
+    assert max(counts) >= 8, launch.detail
+
+
+def bare_tile(row, rows, columns):
+    kernel, lanes = ir.Kernel("tile"), row.capabilities.lanes(F32)
+    left, right, result = (kernel.argument(name, POINTER) for name in ("left", "right", "result"))
+    tile = Tile(kernel, F32, lanes, rows, columns)
+    with kernel.loop(kernel.first_task, kernel.last_task) as step:
+        tile.step(
+            lambda number: kernel.load(ir.advance(left, step * rows + number, F32), F32),
+            lambda number: kernel.load(
+                ir.advance(right, (step * columns + number) * lanes, F32), F32, lanes
+            ),
+        )
+    for number, total in enumerate(total for line in tile.totals() for total in line):
+        kernel.store(ir.advance(result, number * lanes, F32), total)
+    return kernel
+
+
+@every_row
+@pytest.mark.parametrize("oversized", [False, True])
+def test_the_check_tells_a_tile_that_fits_from_one_that_does_not(row, oversized):
+    rows = row.capabilities.registers // 2 if oversized else 3
+    ((count, spills),) = multiplying_loops(bare_tile(row, rows, 3), row)
+    assert count == rows * 3
+    assert bool(spills) == oversized
