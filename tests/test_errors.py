@@ -255,3 +255,8 @@ def test_errors_are_also_the_built_in_ones():
     assert issubclass(pf.OutOfMemory, MemoryError)
     for error in (pf.InvalidArgument, pf.Unsupported, pf.OutOfMemory, pf.EngineUnavailable):
         assert issubclass(error, pf.Error)
+
+
+def test_another_library_s_name_for_an_activation_leads_to_the_same_function():
+    with pytest.raises(pf.InvalidArgument, match="Pass 'logistic'"):
+        pf.eltwise(np.ones(3), "sigmoid")

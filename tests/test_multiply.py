@@ -31,7 +31,7 @@ PRODUCTS = [
     ("packed_product", 509, 512, 32, "packed"),
     ("packed_product", 2, 512, 768, "packed"),
     ("direct_product", 64, 64, 64, "by rows"),
-    ("direct_product", 1, 512, 768, "by rows"),
+    ("direct_product", 2, 512, 768, "by rows"),
     ("staged_product", 509, 512, 768, "by rows"),
     ("staged_product", 509, 512, 768, "by columns"),
     ("dot_product", 1, 1024, 768, "by columns"),

@@ -22,7 +22,7 @@ from primforge.core.dtypes import BF16, DTYPES, E8M0, F8_E4M3, F8_E5M2, DType, u
 from primforge.core.errors import Error, InvalidArgument, OutOfMemory, Unsupported
 from primforge.core.layout import MAX_RANK, Layout
 
-_BY_NUMPY_NAME = {row.numpy.name: unpacked(row) for row in DTYPES.values()}
+_BY_NUMPY_NAME = {row.numpy_name: unpacked(row) for row in DTYPES.values()}
 
 # PyTorch and NumPy exchange these types only as integers of the same width.
 _CARRIERS = {BF16: "int16", F8_E4M3: "uint8", F8_E5M2: "uint8", E8M0: "uint8"}
@@ -245,7 +245,7 @@ def _from_torch(tensor: Any, argument: str) -> Array:
             return tensor.numpy(force=True)  # type: ignore[no-any-return]
         carrier, dtype = carried
         integers = (tensor.resolve_neg() if tensor.is_neg() else tensor).view(carrier)
-        return integers.numpy(force=True).view(dtype)  # type: ignore[no-any-return]
+        return integers.numpy(force=True).view(dtype.numpy)  # type: ignore[no-any-return]
     except Exception as error:
         if str(tensor.layout).startswith("torch.sparse"):
             raise _sparse(argument, "to_dense") from None
@@ -258,12 +258,12 @@ def _from_torch(tensor: Any, argument: str) -> Array:
 
 
 @lru_cache(maxsize=1)
-def _torch_carriers() -> dict[object, tuple[object, np.dtype[Any]]]:
+def _torch_carriers() -> dict[object, tuple[object, DType]]:
     torch = sys.modules["torch"]
     return {
-        getattr(torch, dtype.numpy.name): (getattr(torch, carrier), dtype.numpy)
+        getattr(torch, dtype.numpy_name): (getattr(torch, carrier), dtype)
         for dtype, carrier in _CARRIERS.items()
-        if hasattr(torch, dtype.numpy.name)
+        if hasattr(torch, dtype.numpy_name)
     }
 
 
@@ -279,7 +279,7 @@ def _to_torch(memory: Memory) -> object:
         try:
             if carrier is None:
                 return torch.from_numpy(view)
-            dtype = getattr(torch, memory.dtype.scalar.__name__)
+            dtype = getattr(torch, memory.dtype.numpy_name)
             return torch.from_numpy(view.view(carrier)).view(dtype)
         except (AttributeError, TypeError, ValueError):
             pass  # A type that this PyTorch lacks, or a negative stride.

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from primforge.core.errors import InvalidArgument, unknown_name
@@ -19,8 +18,8 @@ class DType:
     name: str
     kind: Literal["float", "signed", "unsigned", "boolean", "pointer"]
     bits: int
-    scalar: Any
-    """The NumPy or ml_dtypes class of one element."""
+    numpy_name: str
+    """What NumPy or ml_dtypes calls it."""
     exponent_bits: int = 0
     specials: Literal["ieee", "nan", "none"] = "none"
     """`ieee`: infinities and NaNs at the top exponent. `nan`: only all ones is NaN."""
@@ -30,6 +29,15 @@ class DType:
 
     def __repr__(self) -> str:
         return self.name + "_unpacked" * self.unpacked
+
+    @cached_property
+    def scalar(self) -> Any:
+        """The NumPy or ml_dtypes class of one element."""
+        if hasattr(np, self.numpy_name):
+            return getattr(np, self.numpy_name)
+        import ml_dtypes  # Some releases take six times as long to import as NumPy.
+
+        return getattr(ml_dtypes, self.numpy_name)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
@@ -66,34 +74,34 @@ class DType:
         return (count * self.storage_bits + 7) // 8
 
 
-F64 = DType("f64", "float", 64, np.float64, 11, "ieee")
-F32 = DType("f32", "float", 32, np.float32, 8, "ieee")
-F16 = DType("f16", "float", 16, np.float16, 5, "ieee")
-BF16 = DType("bf16", "float", 16, ml_dtypes.bfloat16, 8, "ieee")
-F8_E4M3 = DType("f8_e4m3", "float", 8, ml_dtypes.float8_e4m3fn, 4, "nan")
-F8_E5M2 = DType("f8_e5m2", "float", 8, ml_dtypes.float8_e5m2, 5, "ieee")
-F4_E2M1 = DType("f4_e2m1", "float", 4, ml_dtypes.float4_e2m1fn, 2)
-E8M0 = DType("e8m0", "float", 8, ml_dtypes.float8_e8m0fnu, 8, "nan", has_sign=False)
-S64 = DType("s64", "signed", 64, np.int64)
-S32 = DType("s32", "signed", 32, np.int32)
-S16 = DType("s16", "signed", 16, np.int16)
-S8 = DType("s8", "signed", 8, np.int8)
-S4 = DType("s4", "signed", 4, ml_dtypes.int4)
-U64 = DType("u64", "unsigned", 64, np.uint64)
-U32 = DType("u32", "unsigned", 32, np.uint32)
-U16 = DType("u16", "unsigned", 16, np.uint16)
-U8 = DType("u8", "unsigned", 8, np.uint8)
-U4 = DType("u4", "unsigned", 4, ml_dtypes.uint4)
-BOOLEAN = DType("boolean", "boolean", 8, np.bool_)
+F64 = DType("f64", "float", 64, "float64", 11, "ieee")
+F32 = DType("f32", "float", 32, "float32", 8, "ieee")
+F16 = DType("f16", "float", 16, "float16", 5, "ieee")
+BF16 = DType("bf16", "float", 16, "bfloat16", 8, "ieee")
+F8_E4M3 = DType("f8_e4m3", "float", 8, "float8_e4m3fn", 4, "nan")
+F8_E5M2 = DType("f8_e5m2", "float", 8, "float8_e5m2", 5, "ieee")
+F4_E2M1 = DType("f4_e2m1", "float", 4, "float4_e2m1fn", 2)
+E8M0 = DType("e8m0", "float", 8, "float8_e8m0fnu", 8, "nan", has_sign=False)
+S64 = DType("s64", "signed", 64, "int64")
+S32 = DType("s32", "signed", 32, "int32")
+S16 = DType("s16", "signed", 16, "int16")
+S8 = DType("s8", "signed", 8, "int8")
+S4 = DType("s4", "signed", 4, "int4")
+U64 = DType("u64", "unsigned", 64, "uint64")
+U32 = DType("u32", "unsigned", 32, "uint32")
+U16 = DType("u16", "unsigned", 16, "uint16")
+U8 = DType("u8", "unsigned", 8, "uint8")
+U4 = DType("u4", "unsigned", 4, "uint4")
+BOOLEAN = DType("boolean", "boolean", 8, "bool")
 
 DTYPES = {row.name: row for row in list(globals().values()) if isinstance(row, DType)}
 
 # Only kernels hold addresses, so this row is not in the table of element types.
-POINTER = DType("pointer", "pointer", 64, np.uint64)
+POINTER = DType("pointer", "pointer", 64, "uint64")
 
 # Kernels read ml_dtypes' one-to-a-byte arrays where they lie, through these twins.
 _UNPACKED = {row: replace(row, unpacked=True) for row in DTYPES.values() if row.bits < 8}
-_BY_NUMPY_NAME = {row.numpy.name: row for row in DTYPES.values()}
+_BY_NUMPY_NAME = {row.numpy_name: row for row in DTYPES.values()}
 
 
 def signed(bits: int) -> DType:

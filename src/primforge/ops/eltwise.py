@@ -14,8 +14,16 @@ from primforge.ops.operation import Operation
 
 Parameters = tuple[str, float | None, float | None]
 
+# Spelling would suggest another function for some of these: hardsigmoid for sigmoid.
+_OTHER_NAMES = {"sigmoid": "logistic", "silu": "swish", "softplus": "soft_relu"}
+
 
 def activation_parameters(algorithm: Any, alpha: Any, beta: Any) -> Parameters:
+    if isinstance(algorithm, str) and algorithm in _OTHER_NAMES:
+        raise InvalidArgument(
+            f"algorithm is {algorithm!r}: algorithms have oneDNN's names. "
+            f"Pass {_OTHER_NAMES[algorithm]!r}."
+        )
     entry = ACTIVATIONS[checks.choice(algorithm, "algorithm", ACTIVATIONS)]
     values = []
     for argument, given, default in (("alpha", alpha, entry.alpha), ("beta", beta, entry.beta)):

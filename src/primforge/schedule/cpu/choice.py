@@ -12,6 +12,7 @@ from primforge.ir.stage import Contraction, Fold, Plan, Stage
 from primforge.schedule import split
 from primforge.schedule.cpu import contractions, maps, reductions
 from primforge.schedule.cpu.dot_product import dot_product
+from primforge.schedule.cpu.small_product import small_product
 from primforge.schedule.cpu.vectors import ceiling, round_up
 from primforge.schedule.problem import Problem, problems_of
 from primforge.schedule.product import product_of
@@ -19,7 +20,12 @@ from primforge.schedule.product import product_of
 Subject = TypeVar("Subject")
 
 _TUNED_MAPS = (maps.interleaving_map, maps.transposing_map)
-_TUNED_PRODUCTS = (contractions.packed_product, dot_product, contractions.direct_product)
+_TUNED_PRODUCTS = (
+    contractions.packed_product,
+    dot_product,
+    small_product,
+    contractions.direct_product,
+)
 
 # These decide where a sum is cut, so they are the same on every machine.
 _ENOUGH_TASKS = 32

@@ -139,7 +139,7 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
         plain = recipe.left == recipe.right == "in place"
         return _Blocks(8 if plain else 16, block, block, strips)
 
-    chunk = even_block(depth, cpu.level1_bytes // (16 * size), 16)
+    chunk = even_block(depth, cpu.level1_bytes // (8 * size), 16)
     if strips == 1 and recipe.right == "packed":
         chunk = depth
     block = max(unit, cpu.level2_bytes // 4 // (min(chunk, depth) * size) // unit * unit)
@@ -207,7 +207,13 @@ def _launch(name: str, product: Product, cpu: Capabilities, in_place: bool) -> L
         for pattern in epilogue
     )
     widths = vector_widths(cpu, values, epilogue, column_axis)
-    unroll = (4 if lanes * vectors <= 16 or rows <= _FEW_ROWS else 2) if dtype.is_float else 1
+    # With narrow vectors the code generator runs ahead with the loads of later steps, and spills.
+    unroll = 4 if cpu.vector_bytes > 16 else 2 if rows <= _FEW_ROWS else 1
+    unroll = unroll if dtype.is_float and cpu.fuses_multiply_add else 1
+    # The strips must fetch every line between them: gaps would also mislead the hardware's
+    # prefetcher, which serves a lone strip best.
+    lines = ceiling(unroll * vectors * cpu.vector_bytes, outer_product.CACHE_LINE)
+    prefetches = ceiling(lines, 2 if strips < 4 else 4) if right == "packed" and strips > 1 else 0
     recipe = OuterRecipe(
         maths,
         patterns,
@@ -216,6 +222,7 @@ def _launch(name: str, product: Product, cpu: Capabilities, in_place: bool) -> L
         left,
         right,
         unroll,
+        prefetches,
         short,
         widths[-1:] if short else widths,
     )

@@ -110,7 +110,9 @@ def dot_product(product: Product, cpu: Capabilities) -> Launch | Declined:
     if depth < lanes * (rows + 1) // 2:
         return Declined("the depth is too short to pay for summing the lanes")
     description = describe_product(product)
-    height = even_block(rows, (cpu.registers - 1) // (_COLUMNS + 1))
+    height = even_block(
+        rows, (cpu.registers - (1 if cpu.fuses_multiply_add else 2)) // (_COLUMNS + 1)
+    )
     block = even_block(columns, _TASK_PRODUCTS // (rows * depth), 16)
     arguments = description.arguments
     arguments["block", len(product.batch) + 1] = block

@@ -18,6 +18,7 @@ from primforge.schedule.cpu.patterns import Description, Pattern, describe, grid
 from primforge.schedule.cpu.sweeps import Range
 from primforge.schedule.cpu.vectors import (
     ZERO,
+    Span,
     block_range,
     ceiling,
     even_block,
@@ -30,6 +31,7 @@ from primforge.schedule.problem import Problem
 
 _TASK_ELEMENTS = 4096
 _MAX_CHANNELS = 4
+_BLOCK_SIZES = (4, 8, 16)
 
 
 class MapRecipe(NamedTuple):
@@ -43,6 +45,8 @@ class MapRecipe(NamedTuple):
     """If not 0, the number of rows: so few that each has its own code."""
     interleaved: tuple[str, ...] = ()
     """The operands that hold those rows side by side, as an image holds red, green and blue."""
+    one_vector: bool = False
+    """Each row is exactly one vector, as the block of a blocked layout is."""
 
 
 def _generate(recipe: MapRecipe, cpu: Capabilities) -> Kernel:
@@ -58,6 +62,14 @@ def _generate(recipe: MapRecipe, cpu: Capabilities) -> Kernel:
             position = moved(place, planes.axis, plane)
             if recipe.channels:
                 _sweep_channels(operands, recipe, position, columns)
+            elif recipe.one_vector:
+                corner, span = (
+                    moved(position, columns.axis, ZERO),
+                    Span(columns.axis, recipe.widths[0]),
+                )
+                known = operands.hoist(values, corner, [rows.axis], span)
+                with kernel.loop(rows.first, rows.stop, never_empty=True) as row:
+                    operands.write(recipe.writes, moved(corner, rows.axis, row), span, known)
             else:
                 sweep = sweeps.through_transpose if recipe.transposes else sweeps.along_rows
                 for visit in sweep(operands, values, position, rows, columns, recipe.widths):
@@ -141,9 +153,19 @@ def general_map(problem: Problem, cpu: Capabilities) -> Launch:
     arranged = _arrange(problem, rows, columns)
     patterns = arranged[1].patterns
     recipe = MapRecipe(problem.stage.maths.writes, patterns, _widths(problem, cpu, patterns))
+    if columns.extent in _BLOCK_SIZES:
+        recipe = recipe._replace(widths=(columns.extent,), one_vector=True)
     size = min(max(_TASK_ELEMENTS // 4, problem.elements // (16 * cpu.cores)), 4 * _TASK_ELEMENTS)
     width = even_block(columns.extent, size, recipe.widths[0])
-    blocks = even_block(rows.extent, size // min(width, columns.extent)), width
+    height, planes = size // min(width, columns.extent), arranged[0][-3]
+    if (
+        columns.extent <= 32
+        and len(problem.names) > 1
+        and 0 < planes.distance(1) < rows.distance(1)
+    ):
+        # The source's lines run through the planes, so a task takes a few rows of many planes.
+        height = max(16, _TASK_ELEMENTS // (planes.extent * columns.extent))
+    blocks = even_block(rows.extent, height), width
     return _launch("map", problem, cpu, arranged, recipe, blocks)
 
 

@@ -25,7 +25,7 @@ from primforge.schedule.cpu.vectors import ZERO, Span, block_range, tasks
 Source = Literal["in place", "packed", "staged", "staged by transposing"]
 """`packed` is in place too, in panels as wide as the tile that are padded to that width."""
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _PIPELINED_SUMS = 8
 """Two multiply-add units, with a latency of four."""
 
@@ -38,6 +38,8 @@ class OuterRecipe(NamedTuple):
     left: Source
     right: Source
     unroll: int
+    prefetches: int
+    """Lines of the next packed block to fetch in each turn of the unrolled loop."""
     finishes_in_registers: bool
     """The epilogue is short enough to repeat for each accumulator."""
     epilogue_widths: tuple[int, ...]
@@ -138,9 +140,8 @@ class _Generator:
         with kernel.loop(first_strip, stop_strip, never_empty=True) as strip:
             top, bottom = kernel.let(self.top(strip)), kernel.let(self.top(strip + 1))
             for height in recipe.heights:
-                alone = constant(len(recipe.heights), bottom.dtype) == 1
                 with (
-                    kernel.when(alone if len(recipe.heights) == 1 else bottom - top == height),
+                    kernel.when(bottom - top == height),
                     kernel.loop(*block[1:], self.width, never_empty=True) as column,
                 ):
                     totals = self.multiply_tile(height, top, column, ragged, strip - first_strip)
@@ -203,7 +204,7 @@ class _Generator:
             )
 
         whole = kernel.let(depth & -recipe.unroll)
-        if recipe.right == "packed":
+        if recipe.prefetches:
             # Each strip fetches its share of the next block, so memory never has to hurry.
             pace = kernel.argument("prefetch_pace")
             ahead = kernel.let(
@@ -212,9 +213,8 @@ class _Generator:
         with kernel.loop(0, whole, recipe.unroll) as index:
             for offset in range(recipe.unroll):
                 step(index + offset)
-            if recipe.right == "packed":
-                for line in range(max(1, recipe.unroll * dtype.bytes_for(self.width) // 256)):
-                    kernel.prefetch(advance(advance(ahead, index * pace), line * _CACHE_LINE), 2)
+            for line in range(recipe.prefetches):
+                kernel.prefetch(advance(advance(ahead, index * pace), line * CACHE_LINE), 2)
         if recipe.unroll > 1:
             with kernel.loop(whole, depth) as index:
                 step(index)

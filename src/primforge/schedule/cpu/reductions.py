@@ -370,7 +370,7 @@ def block_size(problem: Problem, direction: Direction, cpu: Capabilities) -> int
     rereads = len(problem.stage.maths.passes) + bool(problem.stage.maths.writes) > 1
     if direction.along:
         # Later passes must find the block in the first cache, next to what they write.
-        fitting = max(1, min(64, cpu.level1_bytes // (16 if rereads else 1) // length, shared))
+        fitting = max(1, min(64, cpu.level1_bytes // (8 if rereads else 1) // length, shared))
         return (
             1 << fitting.bit_length() - 1
         )  # So that no vector straddles a blocked operand's edge.
