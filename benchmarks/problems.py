@@ -34,6 +34,8 @@ class Work:
     """By input: the axes whose sizes stay fixed, because a constant or a broadcast sets them."""
     rivals: dict[str, Callable[[], Any]] = field(default_factory=dict)
     """Other libraries' calls. We race the fastest of these and oneDNN."""
+    truth: Callable[[], np.ndarray] | None = None
+    """What to check our result against, if not oneDNN's."""
 
     @property
     def bytes_moved(self) -> int:
@@ -185,8 +187,14 @@ class Reduction:
             [source],
             peer.reduction(source, self.algorithm, self.axes),
             tolerance=1e-3,
+            # oneDNN's norms add term after term in f32, which is too rough to check a long one by.
+            truth=None if in_numpy else partial(_norm, source, self.axes),
             rivals={"numpy": partial(in_numpy, self.axes)} if in_numpy else {},
         )
+
+
+def _norm(source: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    return np.sqrt(np.square(source, dtype=np.float64).sum(axes, keepdims=True))
 
 
 @dataclass(frozen=True)

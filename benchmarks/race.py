@@ -93,7 +93,8 @@ def median_seconds(run: Callable[[], Any], effort: Effort) -> float:
 def checked_call(primitive: Any, work: Work, out: Any) -> Callable[[], Any]:
     run = primitive.bind(*work.inputs, out=out)
     run()
-    got, want = out.numpy().astype(np.float64), work.peer.run().result().astype(np.float64)
+    got = out.numpy().astype(np.float64)
+    want = work.truth() if work.truth else work.peer.run().result().astype(np.float64)
     if got.shape != want.shape:
         raise WrongResult(f"our shape is {got.shape} and oneDNN's {want.shape}")
     if not (error := abs(got - want).max()) <= work.tolerance * abs(want).max():

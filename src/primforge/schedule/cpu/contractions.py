@@ -19,7 +19,7 @@ from primforge.schedule.cpu import outer_product, sweeps
 from primforge.schedule.cpu.costs import product_nanoseconds, vector_widths
 from primforge.schedule.cpu.outer_product import OuterRecipe, Source
 from primforge.schedule.cpu.patterns import Pattern, describe_product, grid
-from primforge.schedule.cpu.vectors import ceiling, even_block, round_up
+from primforge.schedule.cpu.vectors import CACHE_LINE, ceiling, even_block, round_up
 from primforge.schedule.problem import weigh
 from primforge.schedule.product import Product
 
@@ -145,7 +145,7 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
     block = max(unit, cpu.level2_bytes // 4 // (min(chunk, depth) * size) // unit * unit)
     block = min(block, round_up(512, unit))
     group = block * (1 if recipe.left == "in place" else max(1, 512 // block))
-    per_task = even_block(strips, 512 // height)
+    per_task = even_block(strips, 256 // height)
     # Cut columns first, so that no two threads read or stage the same part of the right side.
     pieces = ceiling(wanted, ceiling(strips, per_task))
     if ceiling(columns, group) < pieces:
@@ -212,7 +212,7 @@ def _launch(name: str, product: Product, cpu: Capabilities, in_place: bool) -> L
     unroll = unroll if dtype.is_float and cpu.fuses_multiply_add else 1
     # The strips must fetch every line between them: gaps would also mislead the hardware's
     # prefetcher, which serves a lone strip best.
-    lines = ceiling(unroll * vectors * cpu.vector_bytes, outer_product.CACHE_LINE)
+    lines = ceiling(unroll * vectors * cpu.vector_bytes, CACHE_LINE)
     prefetches = ceiling(lines, 2 if strips < 4 else 4) if right == "packed" and strips > 1 else 0
     recipe = OuterRecipe(
         maths,

@@ -20,12 +20,11 @@ from primforge.schedule.cpu.multiply import Tile
 from primforge.schedule.cpu.operands import Operands, Position
 from primforge.schedule.cpu.patterns import Pattern
 from primforge.schedule.cpu.sweeps import Range
-from primforge.schedule.cpu.vectors import ZERO, Span, block_range, tasks
+from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO, Span, block_range, tasks
 
 Source = Literal["in place", "packed", "staged", "staged by transposing"]
 """`packed` is in place too, in panels as wide as the tile that are padded to that width."""
 
-CACHE_LINE = 64
 _PIPELINED_SUMS = 8
 """Two multiply-add units, with a latency of four."""
 

@@ -25,6 +25,7 @@ from primforge.schedule.cpu.costs import fold_nanoseconds, vector_widths
 from primforge.schedule.cpu.operands import Known, Operands, Position, moved, steady_parts
 from primforge.schedule.cpu.patterns import Pattern, describe, grid
 from primforge.schedule.cpu.vectors import (
+    CACHE_LINE,
     ZERO,
     Span,
     block_range,
@@ -193,6 +194,23 @@ class _Along(_Generator):
                 results = reduce_each(totals, functools.partial(combine, kind))
                 kernel.store(self.slot(result, row, result.dtype), results)
 
+    def _prefetch(self, position: Position, span: Span, *, results: bool) -> None:
+        """A later pass finds its rows in the cache, so memory would idle: ask for what is next."""
+        maths, axis = self.recipe.maths, self.block_axis
+        if len(maths.passes) < 2 or span.used is not None:
+            return
+        ahead = moved(position, axis, position[axis] + self.kernel.argument(("block", axis)))
+        written = [write.name for write in maths.writes]
+        for name, dtype, steps, _ in self.recipe.patterns:
+            if (
+                steps[span.axis] == "unit"
+                and steps[axis] != "zero"
+                and (name in written) == results
+            ):
+                address = self.operands.address(name, position if results else ahead)
+                for offset in range(0, dtype.bytes_for(span.lanes), CACHE_LINE):
+                    self.kernel.prefetch(advance(address, offset), 2)
+
     def _reduce_row(
         self, reduces: Sequence[Reduce], row: Expr, steady: list[Expr], stashed: Expr | None
     ) -> list[Expr]:
@@ -205,6 +223,8 @@ class _Along(_Generator):
         def add(partials: Sequence[Variable], index: Expr, span: Span) -> None:
             stash = None if stashed is None else (stashed, self.stash(row - self.first, index))
             self.accumulate(reduces, partials, (moved(position, axis, index), span, known), stash)
+            if reduces is self.recipe.maths.passes[-1]:
+                self._prefetch(moved(position, axis, index), span, results=True)
 
         def flush(partials: Sequence[Variable]) -> None:
             for reduce, total, error, partial in zip(
@@ -245,6 +265,7 @@ class _Along(_Generator):
                 for index, span in spans(kernel, axis, ZERO, extent, self.recipe.widths):
                     every = {**known, **self.unstash(row - self.first, index, span)}
                     place = moved(position, axis, index)
+                    self._prefetch(place, span, results=False)
                     self.operands.write(self.recipe.maths.writes, place, span, every)
 
 

@@ -21,6 +21,8 @@ from primforge.ir.kernel import (
     shuffle,
 )
 
+CACHE_LINE = 64
+
 Combine = Callable[[Expr, Expr], Expr]
 
 
@@ -61,7 +63,14 @@ def even_block(extent: int, largest: int, multiple: int = 1) -> int:
 def load_span(kernel: Kernel, cpu: Capabilities, address: Expr, dtype: DType, span: Span) -> Expr:
     """Contiguous elements. A tail's other lanes are zero, and their memory is not touched."""
     if span.used is None:
-        return kernel.load(address, dtype, span.lanes)
+        # Left to split a wide access, LLVM shuffles its order, which prefetchers follow less well.
+        lanes = min(span.lanes, cpu.lanes(dtype))
+        return join(
+            [
+                kernel.load(advance(address, at, dtype), dtype, lanes)
+                for at in range(0, span.lanes, lanes)
+            ]
+        )
     if dtype.bits in cpu.masked_load_bits:
         return kernel.load(address, dtype, span.lanes, span.mask())
     # One piece for each bit of the count, from the end backward: log2(lanes) branches.
@@ -78,8 +87,13 @@ def load_span(kernel: Kernel, cpu: Capabilities, address: Expr, dtype: DType, sp
 
 def store_span(kernel: Kernel, cpu: Capabilities, address: Expr, value: Expr, span: Span) -> None:
     value = broadcast(value, span.lanes)
-    if span.used is None or value.dtype.bits in cpu.masked_store_bits:
-        kernel.store(address, value, None if span.used is None else span.mask())
+    if span.used is None:
+        lanes = min(span.lanes, cpu.lanes(value.dtype))
+        for at in range(0, span.lanes, lanes):
+            kernel.store(advance(address, at, value.dtype), part(value, at, lanes))
+        return
+    if value.dtype.bits in cpu.masked_store_bits:
+        kernel.store(address, value, span.mask())
         return
     while width := value.lanes // 2:
         rest = kernel.variable(part(value, 0, width))
