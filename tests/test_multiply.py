@@ -18,7 +18,7 @@ from primforge.ir import kernel as ir
 from primforge.ir.expr import walk
 from primforge.schedule.cpu.choice import schedule_plan
 from primforge.schedule.cpu.contractions import packed_arrangement
-from primforge.schedule.cpu.multiply import Tile
+from primforge.schedule.multiply import Tile
 from primforge.targets.cpu import compiler
 from primforge.targets.cpu.instruction_sets import INSTRUCTION_SETS
 

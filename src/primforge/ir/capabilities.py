@@ -17,6 +17,8 @@ class Capabilities:
     masked_load_bits: tuple[int, ...] = ()
     """The element widths that have a fast masked load. Other tails are read in pieces."""
     masked_store_bits: tuple[int, ...] = ()
+    streaming_bytes: int = 0
+    """If not 0, the narrower vector with which memory is best streamed."""
     level1_bytes: int = 32 << 10
     level2_bytes: int = 1 << 20
     cores: int = 1

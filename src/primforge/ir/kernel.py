@@ -45,6 +45,20 @@ class Allocate(NamedTuple):
     size: int
 
 
+class Argument(NamedTuple):
+    result: Expr
+    word: int
+
+
+class Share(NamedTuple):
+    result: Expr
+    size: int
+
+
+class Barrier:
+    pass
+
+
 class Read(NamedTuple):
     result: Expr
     variable: Variable
@@ -87,7 +101,20 @@ class Atomic(NamedTuple):
 
 
 Statement: TypeAlias = (
-    Let | Load | Store | Prefetch | Allocate | Read | Assign | Branch | Repeat | Call | Atomic
+    Let
+    | Load
+    | Store
+    | Prefetch
+    | Allocate
+    | Read
+    | Assign
+    | Branch
+    | Repeat
+    | Call
+    | Atomic
+    | Argument
+    | Share
+    | Barrier
 )
 
 
@@ -109,8 +136,9 @@ class Variable:
 class Function:
     """A function under construction: each method appends to the innermost open block."""
 
-    def __init__(self, name: str, parameters: Sequence[DType]) -> None:
-        self.name = name
+    def __init__(self, name: str, parameters: Sequence[DType], index: DType = S64) -> None:
+        """`index` is the type of counters and offsets."""
+        self.name, self.index = name, index
         self.prologue: list[Statement] = []
         self.body: list[Statement] = []
         self.result: Expr | None = None
@@ -148,7 +176,7 @@ class Function:
         return result
 
     def variable(self, initial: Expr | int, lanes: int = 0) -> Variable:
-        value = initial if isinstance(initial, Expr) else integer(initial)
+        value = initial if isinstance(initial, Expr) else lift(initial, self.index)
         variable = Variable(self, value.dtype, lanes or value.lanes)
         variable.set(value)
         return variable
@@ -210,7 +238,7 @@ class Function:
         never_empty: bool = False,
     ) -> Iterator[Expr]:
         """`for index in range(start, stop, step)`, for a positive step."""
-        start, stop, step = (self.let(integer(bound)) for bound in (start, stop, step))
+        start, stop, step = (self.let(lift(bound, self.index)) for bound in (start, stop, step))
         with self._inside(self._block) if never_empty else self.when(start < stop):
             counter = self.variable(start)
             with self.repeat() as statement:
@@ -220,30 +248,55 @@ class Function:
                 statement.condition = index + step < stop
 
 
-class Kernel(Function):
-    """A function `(arguments, first_task, last_task, scratch)`; each argument is a named word."""
+class NamedArguments(Function):
+    """A function whose arguments are words in a row, each named when it is first asked for."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name, (POINTER, S64, S64, POINTER))
-        self._words, self.first_task, self.last_task, self.scratch = self.parameters
+    def __init__(self, name: str, parameters: Sequence[DType], index: DType = S64) -> None:
+        super().__init__(name, parameters, index)
         self.arguments: dict[Hashable, Expr] = {}
 
-    def argument(self, name: Hashable, dtype: DType = S64) -> Expr:
+    def argument(self, name: Hashable, dtype: DType | None = None) -> Expr:
         if name not in self.arguments:
-            address = advance(self._words, len(self.arguments), S64)
-            self.arguments[name] = self.symbol(dtype)
-            self.prologue.append(Load(self.arguments[name], address, None))
+            self.arguments[name] = self.symbol(dtype or self.index)
+            self.prologue.append(Argument(self.arguments[name], len(self.arguments) - 1))
         return self.arguments[name]
 
 
+class Kernel(NamedArguments):
+    """What a CPU thread runs: `(arguments, first_task, last_task, scratch)`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, (POINTER, S64, S64, POINTER))
+        _, self.first_task, self.last_task, self.scratch = self.parameters
+
+
+class GroupKernel(NamedArguments):
+    """What each thread of a GPU runs. Its vectors are aligned, and its masks have one lane."""
+
+    def __init__(self, name: str, threads: int, index: DType) -> None:
+        super().__init__(name, (index, index), index)
+        self.threads = threads
+        self.group, self.thread = self.parameters
+
+    def share(self, size: int) -> Expr:
+        """Memory that the threads of a group have in common."""
+        result = self.symbol(POINTER)
+        self.prologue.append(Share(result, size))
+        return result
+
+    def barrier(self) -> None:
+        """Every thread of the group must get here. Then each sees what the others have shared."""
+        self.add(Barrier())
+
+
 def integer(value: Expr | int) -> Expr:
-    """An index or a count. They are all 64 bits wide."""
+    """An index or a count on a CPU, where they are all 64 bits wide."""
     return lift(value, S64)
 
 
 def advance(address: Expr, count: Expr | int, dtype: DType = U8) -> Expr:
     """The address `count` elements of `dtype` further on."""
-    count = integer(count)
+    count = count if isinstance(count, Expr) else integer(count)
     return address if count.equals(0) else node("advance", POINTER, address, count, attribute=dtype)
 
 

@@ -10,10 +10,10 @@ from primforge.ir.capabilities import Capabilities
 from primforge.ir.launch import Declined, Launch, Schedule
 from primforge.ir.stage import Contraction, Fold, Plan, Stage
 from primforge.schedule import split
+from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.cpu import contractions, maps, reductions
 from primforge.schedule.cpu.dot_product import dot_product
 from primforge.schedule.cpu.small_product import small_product
-from primforge.schedule.cpu.vectors import ceiling, round_up
 from primforge.schedule.problem import Problem, problems_of
 from primforge.schedule.product import product_of
 

@@ -15,11 +15,12 @@ from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import Packable, operand_names
+from primforge.schedule.blocks import ceiling, even_block, round_up
 from primforge.schedule.cpu import outer_product, sweeps
 from primforge.schedule.cpu.costs import product_nanoseconds, vector_widths
 from primforge.schedule.cpu.outer_product import OuterRecipe, Source
-from primforge.schedule.cpu.patterns import Pattern, describe_product, grid
-from primforge.schedule.cpu.vectors import CACHE_LINE, ceiling, even_block, round_up
+from primforge.schedule.cpu.vectors import CACHE_LINE
+from primforge.schedule.patterns import Pattern, describe_product, grid
 from primforge.schedule.problem import weigh
 from primforge.schedule.product import Product
 
@@ -209,7 +210,7 @@ def _launch(name: str, product: Product, cpu: Capabilities, in_place: bool) -> L
     widths = vector_widths(cpu, values, epilogue, column_axis)
     # With narrow vectors the code generator runs ahead with the loads of later steps, and spills.
     unroll = 4 if cpu.vector_bytes > 16 else 2 if rows <= _FEW_ROWS else 1
-    unroll = unroll if dtype.is_float and cpu.fuses_multiply_add else 1
+    unroll = unroll if dtype.is_float and (cpu.fuses_multiply_add or vectors < 4) else 1
     # The strips must fetch every line between them: gaps would also mislead the hardware's
     # prefetcher, which serves a lone strip best.
     lines = ceiling(unroll * vectors * cpu.vector_bytes, CACHE_LINE)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr
 from primforge.maths.conversions import value_type
-from primforge.schedule.cpu.patterns import Pattern
+from primforge.schedule.patterns import Pattern
 from primforge.schedule.problem import Problem, weigh
 from primforge.schedule.product import Product
 

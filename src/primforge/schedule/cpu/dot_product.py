@@ -13,20 +13,12 @@ from primforge.ir.expr import Expr, constant, lesser
 from primforge.ir.kernel import Kernel, advance
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import ContractionMaths
+from primforge.schedule.blocks import ceiling, even_block
 from primforge.schedule.cpu.costs import product_nanoseconds
-from primforge.schedule.cpu.multiply import Tile
 from primforge.schedule.cpu.operands import Operands
-from primforge.schedule.cpu.patterns import Pattern, describe_product, grid
-from primforge.schedule.cpu.vectors import (
-    ZERO,
-    Span,
-    block_range,
-    ceiling,
-    even_block,
-    reduce_each,
-    spans,
-    tasks,
-)
+from primforge.schedule.cpu.vectors import ZERO, Span, block_range, reduce_each, spans, tasks
+from primforge.schedule.multiply import Tile
+from primforge.schedule.patterns import Pattern, describe_product, grid
 from primforge.schedule.product import Product
 
 _COLUMNS = 4

@@ -11,23 +11,16 @@ from primforge.ir.kernel import Kernel, broadcast, join, shuffle
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import Write
 from primforge.maths.conversions import storage_type
+from primforge.schedule.blocks import ceiling, even_block, round_up
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.costs import fold_nanoseconds, vector_widths
-from primforge.schedule.cpu.operands import Operands, moved
-from primforge.schedule.cpu.patterns import Description, Pattern, describe, grid
+from primforge.schedule.cpu.operands import Operands
 from primforge.schedule.cpu.sweeps import Range
-from primforge.schedule.cpu.vectors import (
-    ZERO,
-    Span,
-    block_range,
-    ceiling,
-    even_block,
-    round_up,
-    spans,
-    tasks,
-)
+from primforge.schedule.cpu.vectors import ZERO, Span, block_range, spans, tasks
 from primforge.schedule.nest import Axis, idle_axis
-from primforge.schedule.problem import Problem
+from primforge.schedule.operands import moved
+from primforge.schedule.patterns import Description, Pattern, describe, grid
+from primforge.schedule.problem import Problem, weigh
 
 _TASK_ELEMENTS = 4096
 _MAX_CHANNELS = 4
@@ -144,6 +137,17 @@ def _widths(problem: Problem, cpu: Capabilities, patterns: Sequence[Pattern]) ->
     return vector_widths(cpu, values, patterns, len(patterns[0].steps) - 1)
 
 
+def _only_streams(problem: Problem, patterns: Sequence[Pattern], cpu: Capabilities) -> bool:
+    """Whether a map does next to nothing to data that lies beyond the first cache."""
+    dtype = patterns[0].dtype
+    return (
+        dtype.bits >= 32
+        and dtype.bytes_for(problem.elements) > cpu.level1_bytes
+        and weigh(*problem.stage.maths.values()).operations <= 2
+        and all(each.dtype is dtype and each.steps[-1] in ("unit", "zero") for each in patterns)
+    )
+
+
 def general_map(problem: Problem, cpu: Capabilities) -> Launch:
     """Vectors run along the result's innermost axis, and gather what lies otherwise."""
     idle = [idle_axis(len(problem.names)) for _ in range(2)]
@@ -153,6 +157,8 @@ def general_map(problem: Problem, cpu: Capabilities) -> Launch:
     arranged = _arrange(problem, rows, columns)
     patterns = arranged[1].patterns
     recipe = MapRecipe(problem.stage.maths.writes, patterns, _widths(problem, cpu, patterns))
+    if cpu.streaming_bytes and _only_streams(problem, patterns, cpu):
+        recipe = recipe._replace(widths=(cpu.streaming_bytes * 8 // patterns[0].dtype.bits,))
     if columns.extent in _BLOCK_SIZES:
         recipe = recipe._replace(widths=(columns.extent,), one_vector=True)
     size = min(max(_TASK_ELEMENTS // 4, problem.elements // (16 * cpu.cores)), 4 * _TASK_ELEMENTS)

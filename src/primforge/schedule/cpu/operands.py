@@ -5,13 +5,11 @@ Every schedule goes through here, so each of them handles every type, stride and
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
 
-from primforge.core.dtypes import BOOLEAN, POINTER, U8, U16, U64
+from primforge.core.dtypes import BOOLEAN, U8, U16
 from primforge.ir.capabilities import Capabilities
-from primforge.ir.expr import Expr, lesser, substitute, walk
+from primforge.ir.expr import Expr, lesser, walk
 from primforge.ir.kernel import (
     Kernel,
     advance,
@@ -24,28 +22,12 @@ from primforge.ir.kernel import (
     shuffle,
     vector,
 )
-from primforge.ir.stage import Write
-from primforge.maths.conversions import decode, encode, storage_type
-from primforge.schedule.cpu.patterns import Blocked, Pattern, Stride
+from primforge.maths.conversions import storage_type
 from primforge.schedule.cpu.vectors import ZERO, Span, load_span, store_span
-
-Position: TypeAlias = Sequence[Expr]
-"""An index for each loop."""
-Known: TypeAlias = Mapping[Expr, Expr]
-"""Parts of a stage's maths whose values are at hand."""
+from primforge.schedule.operands import Known, OperandsBase, Position, moved
+from primforge.schedule.patterns import Blocked, Pattern, Stride
 
 SINGLE = Span(0, 1)
-
-
-def moved(position: Position, axis: int, index: Expr) -> list[Expr]:
-    return [*position[:axis], index, *position[axis + 1 :]]
-
-
-@functools.lru_cache(maxsize=256)
-def _age(value: Expr) -> int:
-    """The number of the newest symbol that a value depends on, leaving out the strides."""
-    index = value.arguments[0] if value.operation == "multiply" else value
-    return max([each.attribute for each in walk([index]) if each.operation == "symbol"], default=0)
 
 
 def _reverse(value: Expr) -> Expr:
@@ -71,52 +53,12 @@ def steady_parts(values: Iterable[Expr], varies: Callable[[Expr], bool]) -> list
     return [each for each in dict.fromkeys(wanted) if each in reading and each not in moving]
 
 
-class Operands:
+class Operands(OperandsBase[Span]):
+    kernel: Kernel
+
     def __init__(self, kernel: Kernel, cpu: Capabilities, patterns: Iterable[Pattern]) -> None:
-        self.kernel, self.cpu = kernel, cpu
-        self.patterns = {pattern.name: pattern for pattern in patterns}
-
-    def varies(self, name: str, axes: Iterable[int]) -> bool:
-        return any(self.patterns[name].steps[axis] != "zero" for axis in axes)
-
-    def stride(self, name: str, axis: int) -> Expr | int:
-        step = self.patterns[name].steps[axis]
-        fixed = {"zero": 0, "unit": 1, "reversed": -1}
-        return fixed[step] if step in fixed else self.kernel.argument((name, axis))
-
-    def _offsets(self, name: str, position: Position) -> list[Expr]:
-        argument, offsets = self.kernel.argument, []
-        for axis, (step, index) in enumerate(zip(self.patterns[name].steps, position, strict=True)):
-            if isinstance(step, Blocked):
-                index = index + argument((name, axis, "start"))
-                for level in range(step.blocks):
-                    extent = argument((name, axis, "extent", level))
-                    if step.powers_of_two:
-                        outer = index >> argument((name, axis, "shift", level))
-                        digit = index & extent - 1
-                    else:
-                        outer = (index.cast(U64) // extent.cast(U64)).cast(index.dtype)
-                        digit = index - outer * extent
-                    offsets.append(digit * argument((name, axis, "stride", level)))
-                    index = outer
-            offsets.append(index * self.stride(name, axis))
-        return offsets
-
-    def address(self, name: str, position: Position) -> Expr:
-        """Of the byte that holds an element."""
-        dtype, address = self.patterns[name].dtype, self.kernel.argument(name, POINTER)
-        if dtype.storage_bits < 8:
-            return advance(address, self._nibble(name, position) >> 1)
-        # Oldest indices first, so that what an inner loop does not change is computed outside it.
-        for offset in sorted(self._offsets(name, position), key=_age):
-            address = advance(address, offset, storage_type(dtype))
-        return address
-
-    def _nibble(self, name: str, position: Position) -> Expr:
-        return sum(self._offsets(name, position), self.kernel.argument((name, "offset")))
-
-    def _shift(self, name: str, position: Position) -> Expr:
-        return ((self._nibble(name, position) & 1) << 2).cast(U8)
+        super().__init__(kernel, patterns, cpu.converts_half)
+        self.cpu = cpu
 
     def _movement(self, name: str, span: Span) -> Stride | Blocked:
         """How the lanes of a span lie: still `Blocked` if it may cross a block's edge."""
@@ -139,7 +81,6 @@ class Operands:
         ]
 
     def load(self, name: str, position: Position, span: Span = SINGLE) -> Expr:
-        """Elements as they are stored. The result is one scalar if the lanes would all be equal."""
         kernel, dtype = self.kernel, self.patterns[name].dtype
         stored = storage_type(dtype)
         step = "zero" if span.lanes == 1 else self._movement(name, span)
@@ -190,7 +131,6 @@ class Operands:
         return addresses
 
     def store(self, name: str, position: Position, value: Expr, span: Span = SINGLE) -> None:
-        """Elements that are already encoded."""
         kernel, narrow = self.kernel, self.patterns[name].dtype.storage_bits < 8
         value = broadcast(value, span.lanes)
         step = "zero" if span.lanes == 1 else self._movement(name, span)
@@ -220,32 +160,6 @@ class Operands:
                 self.store(
                     name, place, kernel.load(advance(buffer, lane, value.dtype), value.dtype)
                 )
-
-    def decode(self, name: str, stored: Expr) -> Expr:
-        return decode(stored, self.patterns[name].dtype, self.cpu.converts_half)
-
-    def encode(self, name: str, value: Expr) -> Expr:
-        return encode(value, self.patterns[name].dtype, self.cpu.converts_half)
-
-    def evaluate(
-        self, values: Sequence[Expr], position: Position, span: Span, known: Known
-    ) -> list[Expr]:
-        """A stage's maths at one place. Only the operands that are still needed are read."""
-        leaves = dict(known)
-        for each in walk(values, known):
-            if each.operation == "operand":
-                leaves[each] = self.decode(
-                    each.attribute, self.load(each.attribute, position, span)
-                )
-            elif each.operation == "scalar":
-                leaves[each] = self.kernel.argument(("scalar", each.attribute), each.dtype)
-        return [substitute(value, leaves) for value in values]
-
-    def write(self, writes: Sequence[Write], position: Position, span: Span, known: Known) -> None:
-        """Every operand is read before any result is stored, so a result may lie on an operand."""
-        values = self.evaluate([write.value for write in writes], position, span, known)
-        for write, value in zip(writes, values, strict=True):
-            self.store(write.name, position, self.encode(write.name, value), span)
 
     def hoist(
         self, values: Sequence[Expr], position: Position, axes: Sequence[int], span: Span = SINGLE

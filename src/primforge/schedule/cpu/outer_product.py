@@ -16,11 +16,12 @@ from primforge.ir.expr import Expr, constant, lesser, where
 from primforge.ir.kernel import Kernel, advance, broadcast, integer, opaque, part
 from primforge.ir.stage import ContractionMaths, operand_names
 from primforge.schedule.cpu import sweeps
-from primforge.schedule.cpu.multiply import Tile
-from primforge.schedule.cpu.operands import Operands, Position
-from primforge.schedule.cpu.patterns import Pattern
+from primforge.schedule.cpu.operands import Operands
 from primforge.schedule.cpu.sweeps import Range
 from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO, Span, block_range, tasks
+from primforge.schedule.multiply import Tile
+from primforge.schedule.operands import Position
+from primforge.schedule.patterns import Pattern
 
 Source = Literal["in place", "packed", "staged", "staged by transposing"]
 """`packed` is in place too, in panels as wide as the tile that are padded to that width."""

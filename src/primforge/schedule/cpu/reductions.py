@@ -21,23 +21,22 @@ from primforge.ir.kernel import Kernel, Variable, advance, broadcast
 from primforge.ir.launch import Launch
 from primforge.ir.stage import FoldMaths, Reduce
 from primforge.maths.reductions import add_compensated, combine, identity
+from primforge.schedule.blocks import ceiling, even_block, round_up
 from primforge.schedule.cpu.costs import fold_nanoseconds, vector_widths
-from primforge.schedule.cpu.operands import Known, Operands, Position, moved, steady_parts
-from primforge.schedule.cpu.patterns import Pattern, describe, grid
+from primforge.schedule.cpu.operands import Operands, steady_parts
 from primforge.schedule.cpu.vectors import (
     CACHE_LINE,
     ZERO,
     Span,
     block_range,
-    ceiling,
-    even_block,
     narrow,
     reduce_each,
-    round_up,
     spans,
     tasks,
 )
 from primforge.schedule.nest import Axis, idle_axis
+from primforge.schedule.operands import Known, Position, moved
+from primforge.schedule.patterns import Pattern, describe, grid
 from primforge.schedule.problem import Problem, weigh
 
 _PLAIN_ADDITIONS = 32

@@ -14,10 +14,11 @@ from primforge.ir.kernel import Kernel, advance
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import ContractionMaths
 from primforge.schedule.cpu.costs import product_nanoseconds
-from primforge.schedule.cpu.multiply import Tile
-from primforge.schedule.cpu.operands import SINGLE, Operands, Position
-from primforge.schedule.cpu.patterns import Pattern, describe_product, grid
+from primforge.schedule.cpu.operands import SINGLE, Operands
 from primforge.schedule.cpu.vectors import ZERO, Span, spans, tasks
+from primforge.schedule.multiply import Tile
+from primforge.schedule.operands import Position
+from primforge.schedule.patterns import Pattern, describe_product, grid
 from primforge.schedule.product import Product
 
 _LARGEST_SIDE = 32

@@ -12,9 +12,10 @@ from typing import NamedTuple
 from primforge.ir.expr import Expr, lesser, walk
 from primforge.ir.kernel import join
 from primforge.maths.conversions import storage_type
-from primforge.schedule.cpu.operands import Known, Operands, Position, moved
-from primforge.schedule.cpu.patterns import Pattern
+from primforge.schedule.cpu.operands import Operands
 from primforge.schedule.cpu.vectors import Span, spans, transpose_groups
+from primforge.schedule.operands import Known, Position, moved
+from primforge.schedule.patterns import Pattern
 
 
 class Range(NamedTuple):

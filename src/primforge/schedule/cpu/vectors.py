@@ -45,21 +45,6 @@ class Span(NamedTuple):
         )
 
 
-def ceiling(count: int, size: int) -> int:
-    """How many pieces of `size` hold `count`."""
-    return -(-count // size)
-
-
-def round_up(count: int, size: int) -> int:
-    return ceiling(count, size) * size
-
-
-def even_block(extent: int, largest: int, multiple: int = 1) -> int:
-    """A block of about `largest` at most that cuts `extent` evenly, with no ragged last one."""
-    extent = max(extent, 1)
-    return round_up(ceiling(extent, ceiling(extent, max(largest, multiple))), multiple)
-
-
 def load_span(kernel: Kernel, cpu: Capabilities, address: Expr, dtype: DType, span: Span) -> Expr:
     """Contiguous elements. A tail's other lanes are zero, and their memory is not touched."""
     if span.used is None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 
-from primforge.core.dtypes import BOOLEAN, POINTER, DType
+from primforge.core.dtypes import BOOLEAN, POINTER, S64, DType
 from primforge.ir import kernel as ir
 from primforge.ir.expr import Expr
 
@@ -108,6 +108,7 @@ class _Emitter:
         self.preheaders: list[list[str]] = []
         self.homes: dict[Expr, list[str]] = {}
         self.variables: dict[ir.Variable, str] = {}
+        self.parameters: Sequence[Expr] = ()
         self.label = "entry"
         self.count = 0
 
@@ -259,6 +260,8 @@ class _Emitter:
                     self.bind(result, self.variables[variable])
                 case ir.Assign(variable, value):
                     self.variables[variable] = self.name(value)
+                case ir.Argument(result, word):
+                    self.access(ir.Load(result, ir.advance(self.parameters[0], word, S64), None))
                 case ir.Load() | ir.Store():
                     self.access(statement)
                 case ir.Prefetch(address, level):
@@ -367,6 +370,7 @@ class _Emitter:
             self.bind(result, self.write(f"atomicrmw {instruction} {place}, {values} seq_cst"))
 
     def function(self, function: ir.Function) -> str:
+        self.parameters = function.parameters
         for parameter in function.parameters:
             self.bind(parameter, self.fresh("%p"))
         parameters = ", ".join(self.typed(parameter) for parameter in function.parameters)

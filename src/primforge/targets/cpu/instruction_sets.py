@@ -73,8 +73,12 @@ def supported() -> tuple[InstructionSet, ...]:
 
 
 def _on_this_machine(capabilities: Capabilities) -> Capabilities:
+    # On Zen, 512-bit loads take up to twice as long when stores run a line or three ahead of them
+    # within a page, as they do between neighbours on the heap. 256-bit ones are never slower.
+    is_zen = capabilities.vector_bytes > 32 and system.processor_name().startswith("AMD")
     return replace(
         capabilities,
+        streaming_bytes=32 if is_zen else 0,
         level1_bytes=system.cache_bytes(1) or capabilities.level1_bytes,
         level2_bytes=system.cache_bytes(2) or capabilities.level2_bytes,
         cores=system.usable_cores(),

@@ -11,12 +11,12 @@ from collections.abc import Callable
 
 from primforge.core.dtypes import DType
 from primforge.ir.expr import Expr, constant, multiply_add
-from primforge.ir.kernel import Kernel
+from primforge.ir.kernel import Function
 
 
 class Tile:
     def __init__(
-        self, kernel: Kernel, dtype: DType, lanes: int, rows: int, columns: int, copies: int = 1
+        self, kernel: Function, dtype: DType, lanes: int, rows: int, columns: int, copies: int = 1
     ) -> None:
         """`copies` of a small tile take steps in turn, so that no step waits for the one before."""
         self._kernel, self.rows, self.columns = kernel, rows, columns
