@@ -78,7 +78,8 @@ def test_members(desc, strides, nbytes):
 def test_only_the_documented_members_are_public_and_none_can_be_set():
     desc = Desc((2,), "f32")
     names = {name for name in dir(desc) if not name.startswith("_")}
-    assert names == {"shape", "dtype", "strides", "nbytes", "subtensor", "reshape", "permute", "of"}
+    members = {"shape", "dtype", "strides", "nbytes", "subtensor", "reshape", "permute"}
+    assert names == members | {"of", "csr", "coo"}
     with pytest.raises(AttributeError):
         desc.shape = (3,)
 

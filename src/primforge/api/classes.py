@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Unpack
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
 
 from primforge.api.operations import OPERATIONS
 from primforge.api.primitive import Primitive
 from primforge.api.request import Options, listed_sources, present
+from primforge.api.sparse_interchange import is_sparse
+from primforge.api.sparse_primitive import Front, SparsePrimitive, make_front, restore_front
 
 
 class Reorder(Primitive):
@@ -17,29 +20,52 @@ class Reorder(Primitive):
         super().__init__(OPERATIONS["reorder"], (), {"src": src}, options)
 
 
-class Matmul(Primitive):
+class _Product(Primitive):
+    """With a sparse side it turns into a subclass, so that dense calls pay nothing for those."""
+
+    def _describe(self, name: str, tensors: dict[str, Any], options: Mapping[str, Any]) -> None:
+        if is_sparse(tensors["src"]) or is_sparse(tensors["weights"]):
+            self._become_sparse(make_front(name, tensors, options))
+        else:
+            super().__init__(OPERATIONS[name], (), tensors, options)
+
+    def _become_sparse(self, front: Front) -> None:
+        public: type = type(self)
+        object.__setattr__(self, "__class__", _sparse_twin(public))
+        object.__setattr__(self, "_front", front)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "sparse" in state:
+            self._become_sparse(restore_front(state))
+        else:
+            super().__setstate__(state)
+
+
+@functools.cache
+def _sparse_twin(public: type) -> type:
+    """What a user's subclass overrides must still come first."""
+    ours = next(each for each in public.__mro__ if each in (Matmul, InnerProduct))
+    bases = (SparsePrimitive, public) if public is ours else (public, _sparse_twin(ours))
+    return type(public.__name__, bases, {"__module__": public.__module__, "_public": public})
+
+
+class Matmul(_Product):
     """`matmul` as a primitive."""
 
     def __init__(
         self, src: object, weights: object, bias: object = None, **options: Unpack[Options]
     ) -> None:
-        super().__init__(
-            OPERATIONS["matmul"], (), present({"src": src, "weights": weights}, bias=bias), options
-        )
+        self._describe("matmul", present({"src": src, "weights": weights}, bias=bias), options)
 
 
-class InnerProduct(Primitive):
+class InnerProduct(_Product):
     """`inner_product` as a primitive."""
 
     def __init__(
         self, src: object, weights: object, bias: object = None, **options: Unpack[Options]
     ) -> None:
-        super().__init__(
-            OPERATIONS["inner_product"],
-            (),
-            present({"src": src, "weights": weights}, bias=bias),
-            options,
-        )
+        tensors = present({"src": src, "weights": weights}, bias=bias)
+        self._describe("inner_product", tensors, options)
 
 
 class Reduction(Primitive):

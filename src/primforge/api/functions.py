@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from numpy import ndarray
+
 from primforge.api.dispatch import call
 from primforge.api.operations import OPERATIONS
 from primforge.api.request import Options, listed_sources, present
+from primforge.api.sparse_interchange import is_sparse
+from primforge.api.sparse_product import sparse_call
 
 
 def reorder(src: object, **options: Unpack[Options]) -> Any:
@@ -16,22 +20,21 @@ def reorder(src: object, **options: Unpack[Options]) -> Any:
 
 
 def matmul(src: object, weights: object, bias: object = None, **options: Unpack[Options]) -> Any:
-    """`src @ weights + bias`, with NumPy's rules for batches and for vectors."""
-    return call(
-        OPERATIONS["matmul"], (), present({"src": src, "weights": weights}, bias=bias), options
-    )
+    """`src @ weights + bias`, with NumPy's rules for batches and for vectors. One may be sparse."""
+    tensors = present({"src": src, "weights": weights}, bias=bias)
+    if type(src) is type(weights) is ndarray or not (is_sparse(src) or is_sparse(weights)):
+        return call(OPERATIONS["matmul"], (), tensors, options)
+    return sparse_call("matmul", tensors, options)
 
 
 def inner_product(
     src: object, weights: object, bias: object = None, **options: Unpack[Options]
 ) -> Any:
     """A fully connected layer: `src` (N, I, ...) and `weights` (O, I, ...) give (N, O)."""
-    return call(
-        OPERATIONS["inner_product"],
-        (),
-        present({"src": src, "weights": weights}, bias=bias),
-        options,
-    )
+    tensors = present({"src": src, "weights": weights}, bias=bias)
+    if type(src) is type(weights) is ndarray or not (is_sparse(src) or is_sparse(weights)):
+        return call(OPERATIONS["inner_product"], (), tensors, options)
+    return sparse_call("inner_product", tensors, options)
 
 
 def reduction(

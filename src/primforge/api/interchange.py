@@ -16,10 +16,12 @@ import numpy as np
 
 from primforge.api import dlpack
 from primforge.api.memory import BYTE, Array, Memory, address_of, borrow, flattened, view_of
+from primforge.api.sparse_interchange import is_sparse as is_sparse
+from primforge.api.sparse_interchange import matrix_of, not_dense
 from primforge.api.tensor import Tensor, wrap
 from primforge.core.description import ARRAY_DESCRIBERS, Desc, describe, simplified
 from primforge.core.dtypes import BF16, DTYPES, E8M0, F8_E4M3, F8_E5M2, DType, unpacked
-from primforge.core.errors import Error, InvalidArgument, OutOfMemory, Unsupported
+from primforge.core.errors import Error, InvalidArgument, OutOfMemory
 from primforge.core.layout import MAX_RANK, Layout
 
 _BY_NUMPY_NAME = {row.numpy_name: unpacked(row) for row in DTYPES.values()}
@@ -192,9 +194,9 @@ def _convert(value: Any, argument: str, private: bool) -> Array | Memory:
     if is_copy and _depth(value) > MAX_RANK:
         raise _not_an_array(value, argument, f" The greatest depth is {MAX_RANK}.")
     if not is_copy:
+        _refuse_other_things(value, argument)
         if isinstance(value, Tensor):
             return value._memory
-        _refuse_other_things(value, argument)
         if hasattr(value, "__dlpack__"):
             try:
                 return dlpack.import_memory(value, argument)
@@ -225,9 +227,8 @@ def _refuse_other_things(value: object, argument: str) -> None:
         )
     if isinstance(value, type):
         raise _not_an_array(value, argument)
-    sparse = sys.modules.get("scipy.sparse")
-    if sparse is not None and sparse.issparse(value):
-        raise _sparse(argument, "toarray")
+    if is_sparse(value):
+        raise not_dense(value, argument)
     if hasattr(type(value), "__cuda_array_interface__") and not hasattr(value, "__dlpack__"):
         raise dlpack.on_a_device(argument)
 
@@ -247,8 +248,8 @@ def _from_torch(tensor: Any, argument: str) -> Array:
         integers = (tensor.resolve_neg() if tensor.is_neg() else tensor).view(carrier)
         return integers.numpy(force=True).view(dtype.numpy)  # type: ignore[no-any-return]
     except Exception as error:
-        if str(tensor.layout).startswith("torch.sparse"):
-            raise _sparse(argument, "to_dense") from None
+        if is_sparse(tensor):
+            raise not_dense(tensor, argument) from None
         if str(tensor.dtype).removeprefix("torch.") not in _BY_NUMPY_NAME:
             raise _unknown_type(argument, tensor.dtype) from None
         raise InvalidArgument(
@@ -327,13 +328,6 @@ def _not_an_array(value: object, argument: str, detail: str = "") -> Error:
     )
 
 
-def _sparse(argument: str, method: str) -> Error:
-    return Unsupported(
-        f"{argument} is sparse, and this version of primforge has only dense tensors. "
-        f"Pass {argument}.{method}()."
-    )
-
-
 def _too_large(argument: str) -> Error:
     return OutOfMemory(f"{argument} must be copied, and there is no memory for that. Split it.")
 
@@ -341,6 +335,8 @@ def _too_large(argument: str) -> Error:
 def _describe_array(array: object) -> Desc:
     if isinstance(array, Tensor):
         return array.desc
+    if is_sparse(array):
+        return matrix_of(array, "array").describe()
     dtype, layout, _ = ingest(array, "array")
     return describe(dtype, layout)
 

@@ -10,6 +10,7 @@ from primforge.ops.operation import Operation
 from primforge.ops.reduction import Reduction
 from primforge.ops.reorder import Reorder
 from primforge.ops.softmax import Softmax
+from primforge.ops.sparse_matmul import SparseInnerProduct, SparseMatmul
 from primforge.ops.sum import Sum
 
 OPERATIONS: dict[str, Operation] = {
@@ -27,3 +28,7 @@ OPERATIONS: dict[str, Operation] = {
         Sum,
     )
 }
+
+# These trust their indices, so only api/sparse_product.py may call them. Errors show the public
+# name, which they share with the dense operation; the key is what a pickle finds them by.
+OPERATIONS.update({f"sparse_{kind.name}": kind() for kind in (SparseInnerProduct, SparseMatmul)})

@@ -24,6 +24,7 @@ from primforge.core.description import Desc, describe, element_type, layout_of, 
 from primforge.core.dtypes import DType, unpacked
 from primforge.core.errors import InvalidArgument, Unsupported
 from primforge.core.layout import Layout
+from primforge.core.sparse_description import SparseDesc
 
 _PICKLE_VERSION = 1
 
@@ -41,6 +42,13 @@ class Tensor:
     _desc: Desc | None
     # Its array is always a run of bytes, and the one from which the description counts.
     _memory: Memory
+
+    def __new__(cls, desc: object = None, *_: object, **__: object) -> Tensor:
+        if cls is Tensor and isinstance(desc, SparseDesc):
+            from primforge.api.sparse_tensor import SparseTensor  # That module imports this one.
+
+            return object.__new__(SparseTensor)
+        return object.__new__(cls)
 
     def __init__(
         self, desc: Desc, buffer: object = None, *, engine: str | Engine | None = None
@@ -197,9 +205,13 @@ def asarray(x: object, engine: str | Engine | None = None) -> Tensor:
 
     An ml_dtypes array of a 4-bit type is copied, two elements to a byte.
     """
-    from primforge.api.interchange import ingest  # That module imports this one.
+    from primforge.api.interchange import ingest, is_sparse  # That module imports this one.
 
     parse_engine(engine)
+    if is_sparse(x):
+        from primforge.api.sparse_tensor import as_sparse_tensor
+
+        return as_sparse_tensor(x, engine)
     if isinstance(x, Tensor):
         return x
     memory = ingest(x, "x", private=True)

@@ -9,12 +9,15 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from primforge.core.dtypes import DTYPES, DType, packed, parse_dtype
 from primforge.core.errors import InvalidArgument, Unsupported
 from primforge.core.layout import MAX_RANK, Arrangement, Dimension, Layout
 from primforge.core.tags import format_tag, nearest_arrangement, parse_tag
+
+if TYPE_CHECKING:
+    from primforge.core.sparse_description import SparseDesc
 
 Shape = tuple[int | None, ...]
 
@@ -81,6 +84,30 @@ class Desc:
     def of(array: object) -> Desc:
         """The description of any array that primforge accepts, strides included."""
         return array if isinstance(array, Desc) else ARRAY_DESCRIBERS[0](array)
+
+    @staticmethod
+    def csr(
+        shape: Sequence[int | None],
+        dtype: object,
+        nnz: int | None = None,
+        index_dtype: object = "s32",
+    ) -> SparseDesc:
+        """A sparse matrix of `nnz` entries, row by row: (values, indices, pointers)."""
+        from primforge.core.sparse_description import SparseDesc  # That module imports this one.
+
+        return SparseDesc("csr", shape, dtype, nnz, index_dtype)
+
+    @staticmethod
+    def coo(
+        shape: Sequence[int | None],
+        dtype: object,
+        nnz: int | None = None,
+        index_dtype: object = "s32",
+    ) -> SparseDesc:
+        """A sparse matrix of `nnz` entries in any order: (values, rows, columns)."""
+        from primforge.core.sparse_description import SparseDesc  # That module imports this one.
+
+        return SparseDesc("coo", shape, dtype, nnz, index_dtype)
 
     @property
     def shape(self) -> Shape:
@@ -223,6 +250,7 @@ def is_any(desc: Desc) -> bool:
 
 def layout_of(desc: Desc, shape: Sequence[int] | None = None) -> Layout:
     """Where the elements lie. `shape` supplies the run-time sizes; "any" gives row-major."""
+    _check_dense(desc)
     if None not in desc._shape:
         return desc._layout
     assert shape is not None, "a description with run-time sizes has no layout without them"
@@ -233,7 +261,16 @@ def layout_of(desc: Desc, shape: Sequence[int] | None = None) -> Layout:
 
 def arrangement_of(desc: Desc) -> Arrangement:
     """The order and blocks: the tag's, or else those of the nearest dense layout."""
+    _check_dense(desc)
     return desc._arrangement or nearest_arrangement(desc._layout)
+
+
+def _check_dense(desc: Desc) -> None:
+    if desc._arrangement is None and hasattr(desc, "encoding"):
+        raise Unsupported(
+            f"{desc!r} is sparse, and only one of src and weights in Matmul or InnerProduct may "
+            f"be. Describe a dense tensor: Desc({desc.shape}, {desc.dtype!r})."
+        )
 
 
 def describe(dtype: DType, layout: Layout) -> Desc:

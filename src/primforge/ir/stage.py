@@ -127,7 +127,67 @@ class Contraction(NamedTuple):
         return Fold(*self[:4], maths, reduced_axes=(len(self.shape) - 1,))
 
 
-Stage: TypeAlias = Fold | Contraction
+class SparseMaths(NamedTuple):
+    """The indices are of type s32 or s64, each on its own, and were checked on the host."""
+
+    left: Expr
+    """It does not vary along the columns."""
+    right: Expr
+    writes: tuple[Write, ...]
+    """Their values use `total`, and vary along neither the depth nor the entries."""
+    first: Expr
+    """Like `stop` and `row`, it varies only along the segments."""
+    stop: Expr
+    row: Expr
+    depth: Expr
+    """It varies only along the entries, as `place` does."""
+    place: Expr | None
+
+    @property
+    def total(self) -> Expr:
+        return reduced(0, self.left.dtype)
+
+    def values(self) -> list[Expr]:
+        indices = [self.first, self.stop, self.row, self.depth]
+        indices += [] if self.place is None else [self.place]
+        return [self.left, self.right, *(write.value for write in self.writes), *indices]
+
+
+class SparseProduct(NamedTuple):
+    """Sums of products over runs of a list of entries.
+
+    The shape is (*columns, rows, depth, entries, segments), with at least one axis of columns.
+    Only the columns and the segments are looped over; indices that are read from tensors give the
+    position along the other three axes. For each c and each s:
+
+        first, stop, row = their values at (0, 0, 0, 0, s)
+        total = 0
+        for e in range(first, stop):
+            depth, place = their values at (0, 0, 0, e, 0); a `place` of None is e
+            total += left * right, both at (c, row, depth, place, s)
+        the writes, at (c, row, 0, 0, s)
+
+    A schedule may add in any order that the shape fixes. It may rely on this:
+
+    - Every index lies inside its axis. Segments come in the order of their entries and do not
+      overlap, but may leave gaps. An empty one is written too, and must read neither side.
+    - No two segments write one byte. What is written has no blocks, and 8 bits or more.
+    """
+
+    label: str
+    shape: tuple[int, ...]
+    accesses: Mapping[str, Access]
+    scalars: Mapping[str, float]
+    maths: SparseMaths
+    longest: int
+    """No segment has more entries than this."""
+
+    @property
+    def is_empty(self) -> bool:
+        return math.prod(self.shape[:-4]) * self.shape[-1] == 0
+
+
+Stage: TypeAlias = Fold | Contraction | SparseProduct
 
 
 class Plan(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from primforge.core.dtypes import F32, F64, S32, S64, U64, DType
 from primforge.core.errors import InvalidArgument
@@ -17,6 +17,7 @@ from primforge.ir.stage import (
     operand,
     reduced,
 )
+from primforge.maths.arithmetic import Arithmetic
 from primforge.maths.conversions import convert
 from primforge.maths.integers import corners, narrowest
 from primforge.ops.building import Builder, Context, View, temporary_like
@@ -53,6 +54,24 @@ def _side(builder: Builder, name: str, view: View) -> tuple[Expr, Expr | None]:
     return builder.arithmetic.dequantize(stored, None, zero_point), scale
 
 
+def accumulator(left: Expr, right: Expr, terms: int, arithmetic: Arithmetic) -> tuple[DType, bool]:
+    """The type of a sum of products, and whether it leaves the sum's sign in doubt."""
+    if left.dtype.is_float or right.dtype.is_float:
+        return arithmetic.real, False
+    extremes = corners(lambda first, second: first * second * terms, left, right)
+    low, high = min(extremes), max(extremes)
+    unsigned = low >= 0 or (arithmetic.result is U64 and U64 in (left.dtype, right.dtype))
+    dtype = narrowest(low, high) or (U64 if unsigned else S64)
+    return dtype, dtype is U64 and low < 0
+
+
+def finish_with_sign(finish: Callable[[Expr], Write], total: Expr, rough: Expr) -> Write:
+    """64 bits cannot tell a negative sum from a huge one, but a `rough` sum in floats can."""
+    write, negative = finish(total), (rough < 2.0**62) & (total.cast(S64) < 0)
+    choices = (convert(each.value, U64) for each in (finish(total.cast(S64)), write))
+    return write._replace(value=where(negative, *choices))
+
+
 def product_plan(
     label: str, context: Context, shape: Sequence[int], source: View, weights: View, result: View
 ) -> Plan:
@@ -76,22 +95,14 @@ def product_plan(
     def finish(total: Expr) -> Write:
         return builder.finish(builder.closing().scale_and_shift(total, scale, bias), result)
 
-    dtype, low = arithmetic.real, 0
-    if not left.dtype.is_float and not right.dtype.is_float:
-        extremes = corners(lambda first, second: first * second * shape[-1], left, right)
-        low, high = min(extremes), max(extremes)
-        unsigned = low >= 0 or (arithmetic.result is U64 and U64 in (left.dtype, right.dtype))
-        dtype = narrowest(low, high) or (U64 if unsigned else S64)
-    total = reduced(0, dtype)
-    write = finish(total)
-    if dtype is U64 and low < 0:
-        # 64 bits cannot tell a negative sum from a huge one, but a sum in floats can.
+    dtype, needs_sign = accumulator(left, right, shape[-1], arithmetic)
+    if needs_sign:
         rough, temporaries = temporary_like("signs", context.shape("dst"), F32)
         name = builder.add(rough, result)
         add_stage(f"{label}, signs", F64, Write(name, reduced(0, F64)))
-        negative = (operand(name, F32) < 2.0**62) & (total.cast(S64) < 0)
-        choices = (convert(each.value, U64) for each in (finish(total.cast(S64)), write))
-        write = write._replace(value=where(negative, *choices))
+        write = finish_with_sign(finish, reduced(0, dtype), operand(name, F32))
+    else:
+        write = finish(reduced(0, dtype))
     add_stage(label, dtype, write)
     return Plan(tuple(stages), temporaries)
 

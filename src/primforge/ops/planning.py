@@ -7,7 +7,7 @@ from typing import Any
 
 from primforge.core.layout import Layout
 from primforge.ir.expr import constant
-from primforge.ir.stage import Access, Contraction, Fold, FoldMaths, Plan, Write, operand_names
+from primforge.ir.stage import Access, Fold, FoldMaths, Plan, Write, operand_names
 from primforge.maths.conversions import value_type
 from primforge.ops.building import Context, copy_stage, raw_type, temporary_like
 from primforge.ops.operation import Operation
@@ -72,7 +72,7 @@ def may_lie_on(plan: Plan, source: str, result: str) -> bool:
     stage = writers[0][1]
     written = next(access for access in stage.accesses.values() if access.buffer == result)
     read = [name for name, access in stage.accesses.items() if access.buffer == source]
-    if isinstance(stage, Contraction):
+    if not isinstance(stage, Fold):
         summed = operand_names(stage.maths.left) + operand_names(stage.maths.right)
         if any(name in summed for name in read):
             return False

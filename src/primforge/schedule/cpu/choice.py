@@ -8,12 +8,13 @@ from typing import TypeVar
 
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.launch import Declined, Launch, Schedule
-from primforge.ir.stage import Contraction, Fold, Plan, Stage
+from primforge.ir.stage import Contraction, Fold, Plan, SparseProduct, Stage
 from primforge.schedule import split
 from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.cpu import contractions, maps, reductions
 from primforge.schedule.cpu.dot_product import dot_product
 from primforge.schedule.cpu.small_product import small_product
+from primforge.schedule.cpu.sparse_product import sparse_product
 from primforge.schedule.problem import Problem, problems_of
 from primforge.schedule.product import product_of
 
@@ -42,6 +43,9 @@ class _Chooser:
         self.schedule.account.append(f"{stage.label}: {type(stage).__name__} over {stage.shape}")
         if isinstance(stage, Contraction):
             self.contraction(stage)
+        elif isinstance(stage, SparseProduct):
+            for launch in sparse_product(stage, self.cpu):
+                self.schedule.add(launch)
         else:
             self.fold(stage)
 
