@@ -12,6 +12,10 @@ from primforge.api.operations import OPERATIONS
 from primforge.api.request import Options, listed_sources, present
 from primforge.api.sparse_interchange import is_sparse
 from primforge.api.sparse_product import sparse_call
+from primforge.api.tensor import Tensor
+
+_DENSE = frozenset((ndarray, Tensor))
+"""The usual arguments, which are spared the two calls that would tell the same."""
 
 
 def reorder(src: object, **options: Unpack[Options]) -> Any:
@@ -22,7 +26,7 @@ def reorder(src: object, **options: Unpack[Options]) -> Any:
 def matmul(src: object, weights: object, bias: object = None, **options: Unpack[Options]) -> Any:
     """`src @ weights + bias`, with NumPy's rules for batches and for vectors. One may be sparse."""
     tensors = present({"src": src, "weights": weights}, bias=bias)
-    if type(src) is type(weights) is ndarray or not (is_sparse(src) or is_sparse(weights)):
+    if type(src) is type(weights) in _DENSE or not (is_sparse(src) or is_sparse(weights)):
         return call(OPERATIONS["matmul"], (), tensors, options)
     return sparse_call("matmul", tensors, options)
 
@@ -32,7 +36,7 @@ def inner_product(
 ) -> Any:
     """A fully connected layer: `src` (N, I, ...) and `weights` (O, I, ...) give (N, O)."""
     tensors = present({"src": src, "weights": weights}, bias=bias)
-    if type(src) is type(weights) is ndarray or not (is_sparse(src) or is_sparse(weights)):
+    if type(src) is type(weights) in _DENSE or not (is_sparse(src) or is_sparse(weights)):
         return call(OPERATIONS["inner_product"], (), tensors, options)
     return sparse_call("inner_product", tensors, options)
 

@@ -122,13 +122,14 @@ def sparse_call(name: str, tensors: dict[str, Any], options: Mapping[str, Any]) 
 def densified(matrix: Matrix) -> Array:
     """All the elements, on the host. Entries that share a place are added up."""
     stored = asarray(matrix.values)
-    values, rows = stored.numpy(), matrix.checked("the tensor")
+    values = stored.numpy()
     try:
         dense = np.zeros(matrix.shape, values.dtype)
     except (MemoryError, ValueError):
         raise OutOfMemory(
             f"There is no memory for all the elements of {matrix.shape}. Use the tensor's buffers."
         ) from None
+    rows = matrix.checked("the tensor")
     places = expanded(rows.pointers).astype(np.int64) * matrix.shape[1] + rows.indices
     values = values if rows.order is None else values[rows.order]
     distinct, targets = np.unique(places, return_inverse=True)

@@ -14,7 +14,7 @@ from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.cpu import contractions, maps, reductions
 from primforge.schedule.cpu.dot_product import dot_product
 from primforge.schedule.cpu.small_product import small_product
-from primforge.schedule.cpu.sparse_product import sparse_product
+from primforge.schedule.cpu.sparse_product import packed_right, sparse_product
 from primforge.schedule.problem import Problem, problems_of
 from primforge.schedule.product import product_of
 
@@ -44,8 +44,7 @@ class _Chooser:
         if isinstance(stage, Contraction):
             self.contraction(stage)
         elif isinstance(stage, SparseProduct):
-            for launch in sparse_product(stage, self.cpu):
-                self.schedule.add(launch)
+            self.sparse(stage)
         else:
             self.fold(stage)
 
@@ -72,6 +71,13 @@ class _Chooser:
             self.fold(stage.as_fold())
         else:
             self.ask(_TUNED_PRODUCTS, contractions.general_product, product)
+
+    def sparse(self, stage: SparseProduct) -> None:
+        if not self.general_only and (packed := packed_right(stage, self.cpu, self.schedule)):
+            packing, stage = packed
+            self.fold(packing)
+        for launch in sparse_product(stage, self.cpu):
+            self.schedule.add(launch)
 
     def fold(self, stage: Fold) -> None:
         for problem in problems_of(stage):
