@@ -185,8 +185,21 @@ class _Memory:
         self.handle = _Handle("memory", "memory_create_v2", desc, _engine(), len(buffers), pointers)
 
 
+def _wrap_sparse(matrix: Any) -> _Memory:
+    """A SciPy matrix in CSR or COO, with indices of 32 bits."""
+    head = 2, _dims(matrix.shape), DATA_TYPES[matrix.dtype.name], c_int64(matrix.nnz)
+    index = DATA_TYPES["int32"]
+    if matrix.format == "csr":
+        desc = _Handle("memory_desc", "memory_desc_create_with_csr_encoding", *head, index, index)
+        return _Memory(desc, matrix.data, matrix.indices, matrix.indptr)
+    desc = _Handle("memory_desc", "memory_desc_create_with_coo_encoding", *head, index)
+    return _Memory(desc, matrix.data, matrix.row, matrix.col)
+
+
 def _wrap(x: Array) -> _Memory:
     """Describe an array as it lies."""
+    if hasattr(x, "nnz"):
+        return _wrap_sparse(x)
     if not x.dtype.isnative or any(stride % x.itemsize for stride in x.strides):
         raise ValueError("arrays need native byte order and whole-element strides")
     if x.dtype.name in _FOUR_BIT:  # One value a byte in numpy, two in oneDNN.

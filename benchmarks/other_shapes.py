@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from random import Random
 
 from problems import (
@@ -17,6 +18,7 @@ from problems import (
     Reorder,
     Shape,
     Softmax,
+    Sparse,
 )
 
 _MOST_ELEMENTS = 6_000_000
@@ -124,6 +126,21 @@ def rows(random: Random) -> Iterator[Problem]:
     for layout, kept in (("", (1,)), ("acdb", (1,)), ("", (0, 1)), ("", (0, 3))):
         shape = _image(random)
         yield Binary(shape, _broadcast(shape, kept), random.choice(["add", "mul", "max"]), layout)
+
+
+def sparse(random: Random) -> Iterator[Problem]:
+    def problem(
+        sides: tuple[int, int], length: tuple[int, int], columns: tuple[int, int]
+    ) -> Sparse:
+        rows, depth = _size(random, *sides), _size(random, *sides)
+        density = _size(random, *length) / depth
+        return Sparse(rows, depth, _size(random, *columns), density)
+
+    for columns in ((1, 1), (2, 12), (13, 64), (65, 600)):
+        yield problem((768, 4096), (30, 400), columns)
+        yield problem((5000, 50_000), (3, 30), columns)
+        yield replace(problem((5000, 50_000), (3, 30), columns), skewed=True)
+        yield replace(problem((1000, 10_000), (5, 100), columns), encoding="coo")
 
 
 def _broadcast(shape: Shape, kept_axes: tuple[int, ...]) -> Shape:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
+import scipy.sparse
 
 import onednn_peer as peer
 import primforge as pf
@@ -24,7 +25,7 @@ class Work:
     """One problem, built. `create` takes a description of each of `inputs`."""
 
     create: Callable[..., Any]
-    inputs: Sequence[np.ndarray]
+    inputs: Sequence[Any]
     peer: peer.Primitive
     operations: int = 0
     """Floating-point operations, where those rather than memory set the pace."""
@@ -40,7 +41,7 @@ class Work:
     @property
     def bytes_moved(self) -> int:
         result = int(np.prod(self.peer.shape)) * self.peer.dtype.itemsize
-        return result + sum(array.nbytes for array in self.inputs)
+        return result + sum(pf.Desc.of(array).nbytes or 0 for array in self.inputs)
 
     def with_fixed_sizes(self) -> Any:
         return self.create(*map(pf.Desc.of, self.inputs))
@@ -50,7 +51,10 @@ class Work:
         for position, array in enumerate(self.inputs):
             pinned = self.pinned_axes.get(position, ())
             shape = tuple(size if axis in pinned else None for axis, size in enumerate(array.shape))
-            descriptions.append(pf.Desc(shape, array.dtype, _tag(array)))
+            if scipy.sparse.issparse(array):
+                descriptions.append(getattr(pf.Desc, array.format)(shape, array.dtype))
+            else:
+                descriptions.append(pf.Desc(shape, array.dtype, _tag(array)))
         return self.create(*descriptions)
 
 
@@ -135,6 +139,38 @@ class Batched:
         weights = sample((self.batch, self.depth, self.columns), layout=self.weights_layout)
         operations = 2 * source.size * self.columns
         return Work(pf.Matmul, [source, weights], peer.matmul(source, weights), operations)
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A sparse source times dense weights. Both come at run time, and SciPy is a rival."""
+
+    rows: int
+    depth: int
+    columns: int
+    density: float
+    encoding: str = "csr"
+    skewed: bool = False
+    """Row lengths follow a power law, as in a graph: a few rows hold much of the matrix."""
+
+    def __str__(self) -> str:
+        sizes = self.rows, self.depth, self.columns
+        return _label(self.encoding, sizes, f"{100 * self.density:.2g}%", "skewed" * self.skewed)
+
+    def build(self) -> Work:
+        shape, count = (self.rows, self.depth), round(self.rows * self.depth * self.density)
+        shares = 1 / np.arange(1, self.rows + 1) if self.skewed else np.ones(self.rows)
+        rows = _RANDOM.choice(self.rows, count, p=shares / shares.sum()).astype(np.int32)
+        columns = _RANDOM.integers(0, self.depth, count, np.int32)
+        listed = scipy.sparse.coo_array((sample((count,)), (rows, columns)), shape)
+        source, weights = listed.tocsr().asformat(self.encoding), sample((self.depth, self.columns))
+        return Work(
+            pf.Matmul,
+            [source, weights],
+            peer.matmul(source, weights),
+            operations=2 * source.nnz * self.columns,
+            rivals={"scipy": lambda: source @ weights},
+        )
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 Both sides create their primitive and pack constant weights first. Only execution is timed, in
 alternating blocks, and the results must agree. A ratio is the other side's time over ours, so
 above 1 we are ahead. A suite's figure is the geometric mean, with each ratio capped at 4 so that
-one of oneDNN's reference kernels cannot carry it. Where NumPy has the same reduction, we race the
-faster of it and oneDNN. Run this on an idle machine; `make race` does the set-up.
+one of oneDNN's reference kernels cannot carry it. Where NumPy or SciPy has the same work, we race
+the faster of it and oneDNN. Run this on an idle machine; `make race` does the set-up.
 
 Exit status: 0 if every goal is met, 1 if one is missed or a result differs, 2 if it cannot start.
 """

@@ -17,6 +17,7 @@ from problems import (
     Reduction,
     Reorder,
     Softmax,
+    Sparse,
 )
 
 
@@ -96,9 +97,19 @@ _ROWS = [
     Binary((8, 64, 28, 28), (1, 64, 1, 1)),
 ]
 
+_SPARSE = [
+    Sparse(4096, 4096, 64, 0.01),
+    Sparse(4096, 4096, 64, 0.01, "coo"),
+    Sparse(768, 3072, 128, 0.1),
+    Sparse(20_000, 20_000, 16, 0.0005),
+    Sparse(20_000, 20_000, 1, 0.001),
+    Sparse(4, 100_000, 131, 0.01, "coo"),
+]
+
 SUITES = {
     "matmul": Suite(Goal(1.15, 0.85), _MATMUL, other_shapes.matmul),
     "reorder": Suite(Goal(1.5, 0.9), _REORDER, other_shapes.reorder),
     "reduction": Suite(Goal(1.5, 0.9), _REDUCTION, other_shapes.reduction),
     "rows": Suite(Goal(1.1, 0.85), _ROWS, other_shapes.rows),
+    "sparse": Suite(Goal(1.5, 0.9), _SPARSE, other_shapes.sparse),
 }
