@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 import primforge as pf
-from primforge.targets.cpu import compiler
+from primforge.targets import disk_cache
 
 NEW_SIZES = 2000
 
@@ -109,7 +109,7 @@ def _mixed_work(rows: int, depth: int, columns: int) -> None:
 
 def _compile_some() -> tuple[int, float]:
     seconds = timeit.timeit(lambda: _mixed_work(100, 200, 300), number=1)
-    return compiler.statistics.compiled, seconds
+    return disk_cache.statistics.compiled, seconds
 
 
 def second_process() -> Iterator[Figure]:
@@ -125,10 +125,10 @@ def _growth() -> tuple[float, int, int]:
     sizes = (np.transpose(np.unravel_index(chosen, shape)) + 1).tolist()
     for size in sizes[NEW_SIZES:]:
         _mixed_work(*size)
-    memory, compiled = mebibytes("VmRSS"), compiler.statistics.compiled
+    memory, compiled = mebibytes("VmRSS"), disk_cache.statistics.compiled
     for size in sizes[:NEW_SIZES]:
         _mixed_work(*size)
-    return mebibytes("VmRSS") - memory, compiler.statistics.compiled - compiled, compiled
+    return mebibytes("VmRSS") - memory, disk_cache.statistics.compiled - compiled, compiled
 
 
 def new_sizes() -> Iterator[Figure]:

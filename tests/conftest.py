@@ -3,7 +3,8 @@
 PRIMFORGE_TEST_EXAMPLES multiplies the number of generated cases (0.1 under an emulator, 50 for a
 long hunt), and PRIMFORGE_TEST_SEED picks other cases than the usual ones. With
 `--hypothesis-profile unshrunk` a failing case is shown as found, without the compiling that
-shrinking it takes.
+shrinking it takes. PRIMFORGE_TEST_ENGINE=cuda or opencl sends there every call that would run on
+the CPU, which is for the files that test results: `make test-engine` names them.
 """
 
 import atexit
@@ -14,7 +15,9 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.support.compare import CONFIGURATIONS
+import primforge as pf
+from primforge.api import dispatch, placement, primitive
+from tests.support.compare import CONFIGURATIONS, ENGINE
 
 if not os.environ.get("PRIMFORGE_CACHE_DIR"):
     os.environ["PRIMFORGE_CACHE_DIR"] = tempfile.mkdtemp(prefix="primforge-tests-")
@@ -34,6 +37,27 @@ settings.register_profile(
     "unshrunk", settings.get_profile("primforge"), phases=[Phase.explicit, Phase.generate]
 )
 settings.load_profile("primforge")
+
+
+if ENGINE != "cpu":
+
+    def _never_the_host(engine, stream, values):
+        found = placement.choose_device(engine, stream, values)
+        return found or placement.choose_device(ENGINE, None, ())
+
+    dispatch.choose_device = primitive.choose_device = _never_the_host
+
+
+@pytest.fixture(params=["cuda", "opencl"])
+def device(request):
+    """The name of each kind of GPU engine that this machine has."""
+    try:
+        pf.Engine(request.param)
+    except pf.EngineUnavailable as reason:
+        if request.param in os.environ.get("PRIMFORGE_TEST_REQUIRE", "").split(","):
+            raise
+        pytest.skip(str(reason))
+    return request.param
 
 
 @pytest.fixture(params=CONFIGURATIONS, ids=str)

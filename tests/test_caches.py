@@ -14,7 +14,8 @@ import pytest
 import primforge as pf
 from primforge.api import dispatch
 from primforge.core.cache import BoundedCache
-from primforge.targets.cpu import compiler, program, team
+from primforge.targets import disk_cache
+from primforge.targets.cpu import program, team
 from primforge.targets.disk_cache import DiskCache
 from tests.support.compare import assert_same, sample
 from tests.support.processes import run_python
@@ -26,7 +27,7 @@ def forget():
     """Drop all that is held in memory, as a new process would have it."""
     dispatch.reset()
     program._kernels.clear()
-    compiler.disk_cache.cache_clear()
+    disk_cache.disk_cache.cache_clear()
 
 
 @pytest.fixture
@@ -43,13 +44,13 @@ def directory(tmp_path, monkeypatch):
 def compilations_from_cold():
     """Run one kernel with nothing in memory, check its result, and count what was compiled."""
     forget()
-    before, src = compiler.statistics.compiled, sample((70,))
+    before, src = disk_cache.statistics.compiled, sample((70,))
     assert_same(pf.eltwise(src, "abs"), abs(src))
-    return compiler.statistics.compiled - before
+    return disk_cache.statistics.compiled - before
 
 
 def kernels_loaded():
-    return compiler.statistics.compiled + compiler.statistics.read_from_disk
+    return disk_cache.statistics.compiled + disk_cache.statistics.read_from_disk
 
 
 def bytes_in(directory):
@@ -80,7 +81,7 @@ def test_a_bounded_cache_keeps_what_is_in_use():
 def test_a_second_process_compiles_nothing(tmp_path):
     script = """
         import zlib
-        from primforge.targets.cpu.compiler import statistics
+        from primforge.targets.disk_cache import statistics
         x = np.random.default_rng(0).standard_normal((50, 70), np.float32)
         step = pf.post.custom(lambda y, other: pf.math.tanh(y) * other, x[0, :50])
         y = pf.Matmul(pf.Desc((None, 70), "f32"), x.T, x[1, :50], post_ops=[step])(x)

@@ -191,3 +191,10 @@ def test_the_numpy_gelu_is_accurate():
     expected = [value * (1 + math.erf(value / math.sqrt(2))) / 2 for value in values.tolist()]
     numpy_encoder.gelu_in_place(values)
     np.testing.assert_allclose(values, expected, atol=1e-6)
+
+
+def test_it_runs_on_a_gpu_engine(capsys, small, device):
+    assert main(["demo", "--seeded", "--engine", device]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "Check passed" in printed
+    assert f"ours on {device}:0" in printed

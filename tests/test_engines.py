@@ -1,11 +1,13 @@
 """Engines and streams."""
 
 import pickle
+import subprocess
+import sys
 
 import pytest
 
 import primforge as pf
-from primforge.api.engines import check_stream, parse_engine
+from primforge.api.engines import parse_engine
 
 
 def test_the_cpu_is_one_engine_by_any_route():
@@ -15,10 +17,20 @@ def test_the_cpu_is_one_engine_by_any_route():
     assert (str(cpu), repr(cpu)) == ("cpu", "Engine('cpu')")
 
 
-@pytest.mark.parametrize("name", ["cuda", "cuda:0", "opencl:0"])
-def test_a_missing_engine_says_so(name):
-    with pytest.raises(pf.EngineUnavailable, match="only the CPU"):
-        pf.Engine(name)
+@pytest.mark.parametrize(("kind", "module"), [("cuda", "cuda"), ("opencl", "pyopencl")])
+def test_a_missing_library_says_what_to_install(kind, module):
+    program = f"""
+import sys
+sys.modules[{module!r}] = sys.modules["cuda.bindings"] = None
+import primforge as pf
+assert not any(str(engine).startswith({kind!r}) for engine in pf.engines())
+try:
+    pf.reorder([1.0], engine={kind!r})
+except pf.EngineUnavailable as error:
+    print(error)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert f"[{kind}] extra" in printed
 
 
 @pytest.mark.parametrize("name", ["gpu", "CPU", "cuda:", "cuda:-1", "cpu:1", "", 0, [], b"cpu"])
@@ -31,9 +43,9 @@ def test_streams():
     stream, cpu = pf.Stream("cpu"), pf.Engine("cpu")
     stream.wait()
     assert stream.handle is None
-    check_stream(stream, cpu)
-    check_stream(None, cpu)
+    assert stream.engine == cpu
+    assert pf.reorder([1], stream=stream).tolist() == [1]
     with pytest.raises(pf.InvalidArgument, match="stream is 7"):
-        check_stream(7, cpu)
+        pf.reorder([1], stream=7)
     with pytest.raises(pf.InvalidArgument, match="handle is 7"):
         pf.Stream("cpu", 7)

@@ -342,3 +342,12 @@ def test_a_bad_index_is_refused(engine, side, index, encoding, buffer, place, va
         with pytest.raises(pf.InvalidArgument, match=rf"^matmul: {side} has"):
             attempt()
     assert (out == 1).all()
+
+
+def test_a_stream(engine):
+    (matrix, elements), dense, stream = sparse(), dense_for("src", 19), pf.Stream(engine)
+    primitive = pf.Matmul(matrix.desc, dense, engine=engine)
+    results = pf.matmul(matrix, dense, stream=stream), primitive.bind(matrix, stream=stream)()
+    stream.wait()
+    for got in results:
+        check(got, elements @ dense)

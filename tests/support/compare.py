@@ -22,7 +22,10 @@ from primforge.bench import reference
 from primforge.core.dtypes import DTYPES
 from primforge.targets.cpu import instruction_sets
 
-INSTRUCTION_SETS = [row.name for row in instruction_sets.supported()]
+ENGINE = os.environ.get("PRIMFORGE_TEST_ENGINE", "cpu")
+INSTRUCTION_SETS = [row.name for row in instruction_sets.supported()][
+    : None if ENGINE == "cpu" else 1
+]
 
 # Between a source's elements lie NaNs, which spoil any sum that they reach. An unwritten result
 # must not pass for a NaN or for 0, so it starts as a large number instead.
@@ -178,7 +181,7 @@ class Placed:
             self._lay_blocked(operand.placement)
         else:
             self._lay_strided(operand.placement)
-        self.before = self.memory.copy()
+        self.before, self.host, self.copy = self.memory.copy(), self.argument, None
 
     def _lay_strided(self, placement):
         shape, size = self.operand.shape, self.row.numpy.itemsize
@@ -222,15 +225,42 @@ class Placed:
         if placement.margins:
             self.argument = self.argument.subtensor(shape, firsts)
 
+    def move_to(self, engine):
+        """From now on the argument is a tensor over a copy of the memory, gaps and all."""
+        array = self.argument
+        if isinstance(array, np.ndarray):
+            if self.row.bits < 8 or not array.flags.aligned or not array.dtype.isnative:
+                return
+            desc = pf.Desc.of(array)
+        else:
+            desc = array.desc
+        if self.first % self.row.bytes_for(1):
+            return
+        self.copy = pf.asarray(self.memory, engine)
+        self.host, self.argument = (
+            array,
+            pf.Tensor(desc, self.copy.subtensor([self.nbytes], [self.first])),
+        )
+
+    def fetch(self):
+        if self.copy is not None:
+            self.memory[:] = self.copy.numpy()
+
+    def reset(self):
+        self.memory[:] = self.before
+        if self.copy is not None:
+            pf.reorder(self.before, out=self.copy)
+
     def _units(self, memory):
         return units_of(memory[self.first : self.first + self.nbytes], self.bits)
 
     def read(self):
-        if isinstance(self.argument, np.ndarray):
-            return self.argument.astype(self.row.numpy)
+        if isinstance(self.host, np.ndarray):
+            return self.host.astype(self.row.numpy)
         return self._units(self.memory)[self.offsets].view(self.row.numpy)
 
     def assert_unchanged(self):
+        self.fetch()
         assert np.array_equal(self.memory, self.before), "an input was written"
 
     def assert_only_elements_written(self):
@@ -364,7 +394,8 @@ def _read_laid_out(result, layout, expected):
         return np.asarray(result)
     assert pf.Desc.of(result) == pf.Desc(shape, row.name, layout.tag)
     places = layout.places(shape)
-    memory = ctypes.string_at(pf.asarray(result).data_ptr, row.bytes_for(places.size))
+    on_host = pf.asarray(result, "cpu")
+    memory = ctypes.string_at(on_host.data_ptr, row.bytes_for(places.size))
     units = units_of(np.frombuffer(memory, np.uint8), row.bits)
     offsets = places[tuple(map(slice, shape))]
     assert not units[without(places, offsets)].any(), "the result's padding is not zero"
@@ -379,9 +410,10 @@ def _run(call, placed, expected):
         result = _run_as_class(call, placed)
     if out := placed.get("out"):
         assert result is out.argument
+        out.fetch()
         out.assert_only_elements_written()
         got = out.read()
-        out.memory[:] = out.before
+        out.reset()
         return got
     if isinstance(layout := call.arguments.get("layout"), Blocked):
         return _read_laid_out(result, layout, expected)
@@ -394,6 +426,9 @@ def check(call, thread_counts=()):
 
     def place(name, operand):
         placed[name] = Placed(operand, is_result=name == "out")
+        # On a device, two tensors in three lie there, and the third is copied by the call.
+        if ENGINE != "cpu" and (operand.seed + len(placed)) % 3:
+            placed[name].move_to(ENGINE)
         return placed[name].values
 
     arguments = substitute(call.arguments, "", place)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from primforge.api.backend import CpuBackend, cpu_backend
+from primforge.api.backend import Backend, backend_for
 from primforge.api.dispatch import Caller, call, float_array, float_type, integer_array
 from primforge.api.interchange import exporter, ingest
 from primforge.api.memory import Memory, allocate, flattened, view_of
 from primforge.api.operations import OPERATIONS
+from primforge.api.placement import home_of
 from primforge.api.request import Request
 from primforge.api.resolve import Placed, buffer_of, outline_results, resolve
 from primforge.api.tensor import Tensor, wrap
@@ -32,6 +33,10 @@ from primforge.ir.launch import Schedule
 from primforge.ops.building import real_type
 from primforge.ops.operation import Outline
 from primforge.ops.sizes import Shape, Unknown, example
+
+if TYPE_CHECKING:
+    from primforge.api.device_arrays import DeviceMemory
+    from primforge.targets.device import Device
 
 
 class Definition(Caller):
@@ -92,14 +97,29 @@ def _public_shape(shape: Shape) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
+def _ingest_constant(value: Any, name: str, device: Device | None) -> Memory | DeviceMemory:
+    """A constant is copied anyway, so it may come from any engine."""
+    if (home := home_of(value)) is None:
+        return ingest(value, name)
+    from primforge.api.device_tensor import memory_on
+    from primforge.api.transfers import downloaded
+
+    memory = memory_on(value, name, home)
+    return memory if home is device else downloaded(memory)
+
+
 def _ingest_constants(
-    request: Request, tensors: Mapping[str, Any], given: Mapping[str, Desc]
-) -> dict[str, Memory]:
+    request: Request, tensors: Mapping[str, Any], given: Mapping[str, Desc], device: Device | None
+) -> dict[str, Memory | DeviceMemory]:
     values = {name: value for name, value in tensors.items() if name not in given}
     numbers = [
         name for name in values if type(values[name]) in (int, float) and name != request.names[0]
     ]
-    constants = {name: ingest(value, name) for name, value in values.items() if name not in numbers}
+    constants = {
+        name: _ingest_constant(value, name, device)
+        for name, value in values.items()
+        if name not in numbers
+    }
     types = {name: element_type(desc) for name, desc in given.items()}
     floats = float_type(
         request, types | {name: each.dtype for name, each in constants.items()}, None
@@ -124,12 +144,27 @@ def _own_copy(memory: Memory, arrangement: Arrangement) -> Memory:
     return copy
 
 
+def _describe_out(out: Any) -> Desc:
+    return describe(*ingest(out, "out")[:2]) if home_of(out) is None else Desc.of(out)
+
+
+def _constant_on(
+    device: Device | None, memory: Memory | DeviceMemory, arrangement: Arrangement
+) -> Memory | DeviceMemory:
+    if device is None:
+        assert isinstance(memory, Memory)
+        return _own_copy(memory, arrangement)
+    from primforge.api.device_tensor import constant_copy
+
+    return constant_copy(memory, arrangement, device)
+
+
 def _with_outs(request: Request, outs: Mapping[str, Any]) -> Request:
     """At creation, `out` says the type and the layout of a result."""
     dtypes = dict(request.dtypes)
     layouts = {entry[0]: entry for entry in request.layouts}
     for field, out in outs.items():
-        desc = out if isinstance(out, Desc) else describe(*ingest(out, "out")[:2])
+        desc = out if isinstance(out, Desc) else _describe_out(out)
         if dtypes.setdefault(field, element_type(desc)) is not element_type(desc):
             raise InvalidArgument(
                 f"out is {desc.dtype} and dtype is {dtypes[field]}: they must be equal. Give one."
@@ -139,20 +174,24 @@ def _with_outs(request: Request, outs: Mapping[str, Any]) -> Request:
 
 
 def _chosen_arrangements(
-    request: Request, outlines: Mapping[str, Outline], result: DType, backend: CpuBackend
+    request: Request, outlines: Mapping[str, Outline], result: DType, backend: Backend
 ) -> dict[str, Arrangement]:
     operation = request.operation
     real = real_type([outlines[name].dtype for name in operation.main_names(outlines)], result)
     return {
-        name: backend.packed_arrangement(tuple(map(example, outlines[name].shape)), role)
+        name: backend.packed_arrangement(
+            tuple(map(example, outlines[name].shape)), role, outlines[name].dtype
+        )
         for name, role in operation.packable(outlines, real).items()
     }
 
 
-def define(request: Request, tensors: Mapping[str, Any], outs: Mapping[str, Any]) -> Definition:
-    request, backend = _with_outs(request, outs), cpu_backend()
+def define(
+    request: Request, tensors: Mapping[str, Any], outs: Mapping[str, Any], device: Device | None
+) -> Definition:
+    request, backend = _with_outs(request, outs), backend_for(device)
     given = {name: value for name, value in tensors.items() if isinstance(value, Desc)}
-    sources = _ingest_constants(request, tensors, given)
+    sources = _ingest_constants(request, tensors, given, device)
     outlines = {
         name: Outline(
             tuple(Unknown() if size is None else size for size in given[name].shape),
@@ -166,7 +205,7 @@ def define(request: Request, tensors: Mapping[str, Any], outs: Mapping[str, Any]
     results = outline_results(request, outlines)
     chosen = _chosen_arrangements(request, outlines, results["dst"].dtype, backend)
     constants = {
-        name: _own_copy(memory, chosen.get(name, outlines[name].arrangement))
+        name: _constant_on(device, memory, chosen.get(name, outlines[name].arrangement))
         for name, memory in sources.items()
     }
     # A call's `out` must be of the type that is chosen now, and may not change it.
@@ -174,6 +213,7 @@ def define(request: Request, tensors: Mapping[str, Any], outs: Mapping[str, Any]
     definition = Definition(request._replace(dtypes=dtypes), backend, constants)
     first = tensors[request.names[0]]
     definition.library = "primforge" if isinstance(first, Tensor) else type(first).__module__
+    definition.keeps_results_on_device = home_of(first) is not None
     definition.given, definition.descs, definition.examples = given, {}, {}
     for name, (shape, dtype, arrangement) in outlines.items():
         if name in constants:

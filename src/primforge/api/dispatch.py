@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from primforge.api.backend import CpuBackend, cpu_backend
+from primforge.api.backend import Backend, backend_for
 from primforge.api.interchange import exporter, ingest, needs_copy
 from primforge.api.memory import Array, Memory, address_of, allocate
+from primforge.api.placement import choose_device
 from primforge.api.request import Request, parse
 from primforge.api.resolve import Placed, buffer_of, resolve
 from primforge.api.tensor import wrap
@@ -23,6 +25,11 @@ from primforge.core.layout import Layout
 from primforge.ops.building import real_type
 from primforge.ops.operation import Operation
 from primforge.ops.planning import may_lie_on
+from primforge.targets.cpu import team
+from primforge.targets.cpu.program import refuse_to_copy
+
+if TYPE_CHECKING:
+    from primforge.api.device_arrays import DeviceMemory
 
 _LARGEST_UNALIGNED_RESULT = 4096
 """Aligning a result takes longer than a kernel loses on one as small as this."""
@@ -41,7 +48,7 @@ class _Result(NamedTuple):
     as_tensor: bool
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
     program: Any
     results: tuple[_Result, ...]
     """Those that the call allocates. Their arrays follow the inputs' and those of `out`."""
@@ -55,13 +62,13 @@ class _Prepared(NamedTuple):
     """The pairs of an input and an `out` that may start at one address."""
 
 
-_prepared: BoundedCache[_Prepared] = BoundedCache(4096)
+_prepared: BoundedCache[Prepared] = BoundedCache(4096)
 _callers: BoundedCache[Caller] = BoundedCache(1024)
 
 
 def reset() -> None:
     """Read the environment again. Compiled kernels stay cached."""
-    cpu_backend.cache_clear()
+    backend_for.cache_clear()
     _callers.clear()
     _prepared.clear()
 
@@ -98,17 +105,33 @@ def _byte_span(placed: Placed) -> tuple[int, int]:
     return low * placed.dtype.storage_bits // 8, placed.dtype.bytes_for(high)
 
 
+def not_writeable() -> InvalidArgument:
+    return InvalidArgument(
+        "out is read-only, or is not an array: the result is written there. "
+        "Pass a writable array, or leave out out."
+    )
+
+
 class Caller:
     """Runs one request on tensors of any size. Constants come after the run-time tensors."""
 
+    __reduce_ex__ = refuse_to_copy
+
+    keeps_results_on_device = False
+    """Where results go if there is no run-time tensor to follow."""
+
     def __init__(
-        self, request: Request, backend: CpuBackend, constants: Mapping[str, Memory] | None = None
+        self,
+        request: Request,
+        backend: Backend,
+        constants: Mapping[str, Memory | DeviceMemory] | None = None,
     ) -> None:
         self.request, self.backend, self.constants = request, backend, constants or {}
         self.names = [name for name in request.names if name not in self.constants]
         self._constant_arrays = [memory.array for memory in self.constants.values()]
         # The cache outlives a primitive, and must not keep its constants alive.
         self._token = object()
+        self.launch: Any = team.launch_function() if backend.device is None else None
 
     def check(self, name: str, placed: Placed) -> None:
         """Refuse a run-time tensor that a primitive was not made for."""
@@ -120,10 +143,31 @@ class Caller:
     def default_exporter(self) -> Callable[[Memory], object]:
         return exporter(None)
 
+    def prepared(
+        self,
+        key: tuple[Hashable, ...],
+        forms: Sequence[Placed | None],
+        fields: Sequence[str],
+        overlapped: tuple[str, ...],
+        misaligned: Sequence[int],
+    ) -> Prepared:
+        """`prepare`, cached by a key that says all but `overlapped`."""
+        key = self._token, key, overlapped
+        return _prepared.get(key) or _prepared.put(
+            key, self.prepare(forms, fields, overlapped, misaligned)
+        )
+
     def prepare(
-        self, forms: Sequence[Placed | None], fields: Sequence[str], overlapped: Sequence[str] = ()
-    ) -> _Prepared:
-        """`forms` are of the run-time tensors, with None for a Python float, and then of `out`."""
+        self,
+        forms: Sequence[Placed | None],
+        fields: Sequence[str],
+        overlapped: Sequence[str] = (),
+        misaligned: Sequence[int] = (),
+    ) -> Prepared:
+        """`forms` are of the run-time tensors, with None for a Python float, and then of `out`.
+
+        `misaligned` numbers those of them that a GPU cannot read in whole vectors.
+        """
         request, count = self.request, len(self.names)
         outs = {field: form for field, form in zip(fields, forms[count:], strict=True) if form}
         typed = {name: form for name, form in zip(self.names, forms, strict=False) if form}
@@ -161,14 +205,14 @@ class Caller:
             for second, result in enumerate(written[: len(outs)], count)
             if may_lie_on(plan, name, result)
         )
-        program = self.backend.assemble(plan, order)
-        return _Prepared(program, fresh, small, floats, tuple(map(_byte_span, given)), in_place)
+        program = self.backend.assemble(plan, order, {order[number] for number in misaligned})
+        return Prepared(program, fresh, small, floats, tuple(map(_byte_span, given)), in_place)
 
-    def _argument(self, number: int) -> str:
+    def argument(self, number: int) -> str:
         return self.names[number] if number < len(self.names) else "out"
 
-    def _ingest(self, value: Any, number: int) -> Memory:
-        name = self._argument(number)
+    def ingest(self, value: Any, number: int) -> Memory:
+        name = self.argument(number)
         if type(value) in (int, float) and name != "out":
             if dtype := self.described_type(name):
                 value = _number_as(value, dtype, name)
@@ -184,11 +228,11 @@ class Caller:
         for number, value in enumerate(everything):
             if type(value) is np.ndarray:
                 key += (value.shape, value.strides, value.dtype)
-            elif type(value) is float and self._is_weak(number):
+            elif type(value) is float and self.is_weak(number):
                 key.append(None)
                 floats.append(number)
             else:
-                dtype, layout, arrays[number] = self._ingest(value, number)
+                dtype, layout, arrays[number] = self.ingest(value, number)
                 key += (dtype, layout)
         prepared = _prepared.recent.get(frozen := tuple(key))
         if prepared is None:
@@ -196,7 +240,7 @@ class Caller:
         for number in floats:
             arrays[number] = float_array(arrays[number], prepared.float_type)
         if outs:
-            if overlapped := self._overlapped(prepared, arrays):
+            if overlapped := self._overlapped_arrays(prepared, arrays):
                 prepared = self._look_further(frozen, everything, arrays, outs, overlapped)
             if not prepared.results and len(outs) == 1:
                 return [prepared.program, everything[-1], *arrays, *self._constant_arrays]
@@ -214,8 +258,8 @@ class Caller:
             *arrays,
         ]
 
-    def _is_weak(self, number: int) -> bool:
-        name = self._argument(number)
+    def is_weak(self, number: int) -> bool:
+        name = self.argument(number)
         return name not in (self.request.names[0], "out") and not self.described_type(name)
 
     def _look_further(
@@ -225,13 +269,13 @@ class Caller:
         arrays: list[Any],
         outs: Mapping[str, Any],
         overlapped: tuple[str, ...] = (),
-    ) -> _Prepared:
+    ) -> Prepared:
         forms: list[Placed | None] = []
         for number, value in enumerate(everything):
-            if type(value) is float and self._is_weak(number):
+            if type(value) is float and self.is_weak(number):
                 forms.append(None)
                 continue
-            dtype, layout, array = self._ingest(value, number)
+            dtype, layout, array = self.ingest(value, number)
             forms.append(Placed(dtype, layout))
             if type(value) is np.ndarray and array is not value:
                 # It had to be copied, which the quick way would not do: keep it from finding this.
@@ -240,39 +284,49 @@ class Caller:
         key += overlapped
         return _prepared.get(key) or _prepared.put(key, self.prepare(forms, list(outs), overlapped))
 
-    def _overlapped(self, prepared: _Prepared, arrays: Sequence[Array]) -> tuple[str, ...]:
-        """The inputs that a result would overwrite too early. It also checks each `out`."""
+    def _overlapped_arrays(self, prepared: Prepared, arrays: Sequence[Array]) -> tuple[str, ...]:
+        for array in arrays[len(self.names) :]:
+            if not array.flags.writeable:
+                raise not_writeable()
+        return self.overlapped(
+            prepared,
+            list(map(address_of, arrays)),
+            lambda first, second: np.shares_memory(arrays[first], arrays[second]),
+        )
+
+    def overlapped(
+        self, prepared: Prepared, addresses: Sequence[int], share: Callable[[int, int], bool]
+    ) -> tuple[str, ...]:
+        """The inputs that a result would overwrite too early.
+
+        `share` says whether two fields of `out`, whose ranges meet, have an element in common.
+        """
         count, spans = len(self.names), prepared.spans
         found: tuple[str, ...] = ()
-        for second in range(count, len(arrays)):
-            if not arrays[second].flags.writeable:
-                raise InvalidArgument(
-                    "out is read-only, or is not an array: the result is written there. "
-                    "Pass a writable array, or leave out out."
-                )
-            base = address_of(arrays[second])
-            low, high = base + spans[second][0], base + spans[second][1]
+        for second in range(count, len(addresses)):
+            low, high = addresses[second] + spans[second][0], addresses[second] + spans[second][1]
             for first in range(second):
-                other = address_of(arrays[first])
-                start = other + spans[first][0]
-                if start >= high or other + spans[first][1] <= low or low == high:
+                start = addresses[first] + spans[first][0]
+                if start >= high or addresses[first] + spans[first][1] <= low or low == high:
                     continue
                 if first >= count:
-                    if np.shares_memory(arrays[first], arrays[second]):
+                    if share(first, second):
                         raise InvalidArgument("out has two fields that overlap. Give each its own.")
                 elif start != low or (first, second) not in prepared.in_place:
                     found = tuple(dict.fromkeys((*found, self.names[first])))
         return found
 
-    def run(self, values: Sequence[Any], outs: Mapping[str, Any]) -> Any:
+    def run(self, values: Sequence[Any], outs: Mapping[str, Any], stream: object = None) -> Any:
         for field, out in outs.items():
             ordinary = type(out) is np.ndarray and out.flags.aligned and out.dtype.isnative
             if not ordinary and needs_copy(out):
-                return self._run_through_a_copy(values, outs, field)
-        return self.backend.launch(*self.arguments(values, outs))
+                return self._run_through_a_copy(values, outs, field, stream)
+        if self.launch is not None:
+            return self.launch(*self.arguments(values, outs))
+        return _device_calls().DeviceCall(self, values, outs, stream).run()
 
     def _run_through_a_copy(
-        self, values: Sequence[Any], outs: Mapping[str, Any], field: str
+        self, values: Sequence[Any], outs: Mapping[str, Any], field: str, stream: object
     ) -> Any:
         out = outs[field]
         if not isinstance(out, np.ndarray):
@@ -280,11 +334,18 @@ class Caller:
                 "out cannot be written where it lies. Pass an ordinary tensor, or leave out out."
             )
         copy = ingest(out, "out").array
-        result = self.run(values, {**outs, field: copy})
+        result = self.run(values, {**outs, field: copy}, stream)
         np.copyto(out, copy)
         if isinstance(result, Record):
             setattr(result, field, out)
         return out if result is copy else result
+
+
+@functools.cache
+def _device_calls() -> Any:
+    from primforge.api import device_calls  # Most processes never need it, and it imports this.
+
+    return device_calls
 
 
 def _is_any(layout: Any) -> bool:
@@ -311,9 +372,12 @@ def call(
     """A function is a cached primitive in which every tensor and size is given at run time."""
     try:
         request, outs = parse(operation, parameters, tensors, options)
-        caller = _callers.recent.get(request) or _callers.get(request)
+        values, stream = list(tensors.values()), options.get("stream")
+        device = choose_device(options.get("engine"), stream, [*values, *outs.values()])
+        key = request if device is None else (request, device)
+        caller = _callers.recent.get(key) or _callers.get(key)
         if caller is None:
-            caller = _callers.put(request, Caller(request, cpu_backend()))
-        return caller.run(list(tensors.values()), outs)
+            caller = _callers.put(key, Caller(request, backend_for(device)))
+        return caller.run(values, outs, stream)
     except Error as error:
         name_the_operation(error, operation)

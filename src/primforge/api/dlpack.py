@@ -20,6 +20,9 @@ from primforge.core.layout import MAX_RANK, Layout
 CPU_DEVICE = (1, 0)
 # Ordinary memory, and the pinned host memory of CUDA and ROCm.
 _HOST_DEVICE_TYPES = (1, 3, 11)
+# A GPU's own memory, and managed memory.
+CUDA_DEVICE_TYPES = (2, 13)
+_LEGACY_STREAM = 1
 
 # 1.1 added the 8-bit and 4-bit floats.
 _VERSION = (1, 1)
@@ -86,23 +89,35 @@ def _open(capsule: object) -> tuple[_Tensor | None, _Versioned | None]:
 
 def on_a_device(argument: str) -> EngineUnavailable:
     return EngineUnavailable(
-        f"{argument} is not in the host's memory, and this version of primforge has only the "
-        "CPU engine. Copy it to the CPU first."
+        f"{argument} is not in the host's memory, where the CPU engine needs it. Copy it to the "
+        "CPU or, if it is on CUDA or OpenCL, leave out engine."
     )
 
 
 def import_memory(producer: Any, argument: str) -> Memory:
-    """The memory of an object that has `__dlpack__`, in place."""
+    """The memory of an object on the host that has `__dlpack__`, in place."""
+    dtype, layout, address, writeable, capsule = open_tensor(producer, argument, on_cuda=False)
+    low, high = layout.span()
+    first = low * dtype.storage_bits // 8
+    array = borrow(address + first, dtype.bytes_for(high) - first, capsule, writeable)
+    return Memory(dtype, Layout(layout.dimensions, -first * 8 // dtype.storage_bits), array)
+
+
+def open_tensor(
+    producer: Any, argument: str, *, on_cuda: bool
+) -> tuple[dtypes.DType, Layout, int, bool, object]:
+    """The type, the layout, its origin, whether it may be written, and what keeps it alive."""
+    kinds = CUDA_DEVICE_TYPES if on_cuda else _HOST_DEVICE_TYPES
     try:
         device_type, _ = getattr(producer, "__dlpack_device__", lambda: CPU_DEVICE)()
-        capsule = _ask(producer) if device_type in _HOST_DEVICE_TYPES else None
+        capsule = _ask(producer, on_cuda) if device_type in kinds else None
     except Exception as error:
         raise InvalidArgument(
             f"{argument} is a {type(producer).__name__} that would not share its memory "
             f"({error}). Convert it to a NumPy array."
         ) from error
     tensor, header = _open(capsule)
-    if (device_type if tensor is None else tensor.device_type) not in _HOST_DEVICE_TYPES:
+    if (device_type if tensor is None else tensor.device_type) not in kinds:
         raise on_a_device(argument)
     if tensor is None:
         raise InvalidArgument(
@@ -126,15 +141,15 @@ def import_memory(producer: Any, argument: str) -> Memory:
     if nbytes and not (tensor.data and 0 < address <= address + nbytes < 1 << 63):
         raise InvalidArgument(f"{argument} has a shape but no memory. Pass a tensor with data.")
     # What is written to a copy never reaches the producer.
-    array = borrow(address, nbytes, capsule, not flags & (_READ_ONLY | _IS_COPIED))
-    return Memory(dtype, Layout(layout.dimensions, -first * 8 // dtype.storage_bits), array)
+    return dtype, layout, address - first, not flags & (_READ_ONLY | _IS_COPIED), capsule
 
 
-def _ask(producer: Any) -> object:
+def _ask(producer: Any, on_cuda: bool) -> object:
+    ordering = {"stream": _LEGACY_STREAM} if on_cuda else {}
     try:
-        return producer.__dlpack__(max_version=_VERSION)
+        return producer.__dlpack__(max_version=_VERSION, **ordering)
     except TypeError:
-        return producer.__dlpack__()
+        return producer.__dlpack__(**ordering)
 
 
 def _layout(tensor: _Tensor, argument: str) -> Layout:
@@ -158,7 +173,9 @@ def can_export(memory: Memory) -> bool:
     return not layout.is_blocked and layout.offset * dtype.storage_bits % 8 == 0
 
 
-def export_capsule(memory: Memory, versioned: bool, is_copy: bool) -> object:
+def export_capsule(
+    memory: Memory, versioned: bool, is_copy: bool, device: tuple[int, int] = CPU_DEVICE
+) -> object:
     """A capsule over memory for which `can_export` holds."""
     dtype, layout, array = memory
     if not (versioned or array.flags.writeable):
@@ -179,6 +196,7 @@ def export_capsule(memory: Memory, versioned: bool, is_copy: bool) -> object:
     tensor, header = _open(capsule)
     assert tensor is not None
     tensor.code, tensor.bits = _CODES[dtype.name], dtype.bits
+    tensor.device_type, tensor.device_id = device
     if header is not None:
         header.minor = max(header.minor, _VERSION[1])
         header.flags |= _IS_COPIED * is_copy | _IS_PADDED * dtype.unpacked

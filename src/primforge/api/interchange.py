@@ -16,6 +16,7 @@ import numpy as np
 
 from primforge.api import dlpack
 from primforge.api.memory import BYTE, Array, Memory, address_of, borrow, flattened, view_of
+from primforge.api.placement import home_of
 from primforge.api.sparse_interchange import is_sparse as is_sparse
 from primforge.api.sparse_interchange import matrix_of, not_dense
 from primforge.api.tensor import Tensor, wrap
@@ -48,21 +49,26 @@ def ingest(value: Any, argument: str, private: bool = False) -> Memory:
         value = _convert(value, argument, private)
         if type(value) is Memory:
             return value
-    form = _form(value.dtype, value.shape, value.strides)
+    form = form_of(value.dtype, value.shape, value.strides)
     if form is None:
         return ingest(_native_copy(value, argument), argument)
     return _new(Memory, (*form, value))
 
 
+def is_literal(value: object) -> bool:
+    """Whether it is a number or a list, whose later changes no call would see."""
+    return isinstance(value, _LITERALS)
+
+
 def needs_copy(value: Any) -> bool:
     """Whether `ingest` would copy this array, and so miss later changes to it."""
     if isinstance(value, np.ndarray):
-        if _form(value.dtype, value.shape, value.strides) is not None:
+        if form_of(value.dtype, value.shape, value.strides) is not None:
             return False
         return value.dtype.name in _BY_NUMPY_NAME and value.ndim <= MAX_RANK
     if _is_torch(value):
         return bool(value.is_neg())
-    if isinstance(value, _LITERALS) or hasattr(value, "__dlpack__"):
+    if isinstance(value, _LITERALS) or hasattr(value, "__dlpack__") or home_of(value):
         return False
     try:
         return needs_copy(np.asarray(value))
@@ -88,7 +94,9 @@ def exporter(value: object) -> Callable[[Memory], object]:
 
 def bytes_of(buffer: Any, argument: str) -> Array:
     """The bytes of a contiguous array or buffer, in place and in the order of their addresses."""
-    if isinstance(buffer, Tensor):
+    if home_of(buffer) is not None:
+        raise dlpack.on_a_device(argument)
+    if isinstance(buffer, Tensor) and not is_sparse(buffer):
         layout = buffer._memory.layout
         if layout.span()[0] == 0:
             return flattened(buffer._memory).array
@@ -114,7 +122,7 @@ def bytes_of(buffer: Any, argument: str) -> Array:
                 "which is used in place. To copy values into a tensor, use asarray or reorder."
             ) from None
     memory = ingest(buffer, argument)
-    if needs_copy(buffer) or not _is_contiguous(memory):
+    if needs_copy(buffer) or not is_contiguous(memory.dtype, memory.layout):
         raise InvalidArgument(
             f"{argument} is not one run of whole bytes, as a buffer must be. Pass the array that "
             "it is a view of, or use asarray(array), which keeps any strides."
@@ -122,11 +130,10 @@ def bytes_of(buffer: Any, argument: str) -> Array:
     return flattened(memory).array
 
 
-def _is_contiguous(memory: Memory) -> bool:
-    layout = memory.layout
+def is_contiguous(dtype: DType, layout: Layout) -> bool:
     if layout.is_empty:
         return True
-    if layout.span()[0] * memory.dtype.storage_bits % 8:
+    if layout.span()[0] * dtype.storage_bits % 8:
         return False
     factors = []
     for each in simplified(layout).dimensions:
@@ -143,7 +150,7 @@ def _is_contiguous(memory: Memory) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _form(
+def form_of(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[DType, Layout] | None:
     """The type and layout of a NumPy array; None if kernels cannot read it where it lies."""
@@ -160,7 +167,7 @@ def _form(
 
 def _native_copy(array: Array, argument: str) -> Array:
     if array.dtype.name not in _BY_NUMPY_NAME:
-        raise _unknown_type(argument, array.dtype)
+        raise unknown_type(argument, array.dtype)
     if array.ndim > MAX_RANK:
         raise InvalidArgument(
             f"{argument} has {array.ndim} axes: a tensor has at most {MAX_RANK}. Merge some."
@@ -195,6 +202,8 @@ def _convert(value: Any, argument: str, private: bool) -> Array | Memory:
         raise _not_an_array(value, argument, f" The greatest depth is {MAX_RANK}.")
     if not is_copy:
         _refuse_other_things(value, argument)
+        if home_of(value) is not None:
+            raise dlpack.on_a_device(argument)
         if isinstance(value, Tensor):
             return value._memory
         if hasattr(value, "__dlpack__"):
@@ -251,7 +260,7 @@ def _from_torch(tensor: Any, argument: str) -> Array:
         if is_sparse(tensor):
             raise not_dense(tensor, argument) from None
         if str(tensor.dtype).removeprefix("torch.") not in _BY_NUMPY_NAME:
-            raise _unknown_type(argument, tensor.dtype) from None
+            raise unknown_type(argument, tensor.dtype) from None
         raise InvalidArgument(
             f"{argument} is a PyTorch tensor that would not share its memory ({error}). "
             "Pass an ordinary dense tensor."
@@ -314,7 +323,7 @@ def _shown(value: object) -> str:
         return f"a very long {type(value).__name__}"
 
 
-def _unknown_type(argument: str, dtype: object) -> Error:
+def unknown_type(argument: str, dtype: object) -> Error:
     return InvalidArgument(
         f"{argument} has the type {dtype}: the element types are {', '.join(DTYPES)}. "
         "Convert it to one of them."
@@ -337,6 +346,10 @@ def _describe_array(array: object) -> Desc:
         return array.desc
     if is_sparse(array):
         return matrix_of(array, "array").describe()
+    if (home := home_of(array)) is not None:
+        from primforge.api.device_tensor import memory_on  # That module imports this one.
+
+        return describe(*memory_on(array, "array", home)[:2])
     dtype, layout, _ = ingest(array, "array")
     return describe(dtype, layout)
 

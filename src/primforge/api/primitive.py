@@ -10,9 +10,10 @@ import numpy as np
 
 from primforge.api.creation import Definition, define
 from primforge.api.dispatch import Record, name_the_operation
-from primforge.api.engines import check_stream, parse_engine
 from primforge.api.interchange import needs_copy
+from primforge.api.memory import Memory
 from primforge.api.operations import OPERATIONS
+from primforge.api.placement import choose_device, home_of
 from primforge.api.request import Request, by_field, parse
 from primforge.api.tensor import wrap
 from primforge.core import checks
@@ -32,9 +33,22 @@ class Primitive:
     Primitives are immutable, safe to share between threads, and can be pickled.
     """
 
-    __slots__ = ("__weakref__", "_definition", "_outs", "_positional")
+    __slots__ = (
+        "__weakref__",
+        "_definition",
+        "_elsewhere",
+        "_engine",
+        "_outs",
+        "_positional",
+        "_stream",
+    )
 
     _definition: Definition
+    _engine: object
+    """None if it was left open: the primitive then runs wherever a call's tensors are."""
+    _stream: object
+    _elsewhere: dict[object, Definition]
+    """The definitions for other devices, each made by the first call there."""
     _outs: dict[str, Any]
     _positional: list[str]
 
@@ -51,14 +65,25 @@ class Primitive:
     ) -> None:
         try:
             request, outs = parse(operation, parameters, tensors, options)
-            self._create(request, tensors, outs)
+            self._create(request, tensors, outs, options.get("engine"), options.get("stream"))
         except Error as error:
             name_the_operation(error, operation)
 
     def _create(
-        self, request: Request, tensors: Mapping[str, Any], outs: Mapping[str, Any]
+        self,
+        request: Request,
+        tensors: Mapping[str, Any],
+        outs: Mapping[str, Any],
+        engine: object = None,
+        stream: object = None,
     ) -> None:
-        definition, operation = define(request, tensors, outs), request.operation
+        device = choose_device(engine, stream, [*tensors.values(), *outs.values()])
+        definition, operation = define(request, tensors, outs, device), request.operation
+        object.__setattr__(
+            self, "_engine", definition.backend.name if engine is None and device else engine
+        )
+        object.__setattr__(self, "_stream", stream)
+        object.__setattr__(self, "_elsewhere", {})
         signature = [*operation.main_names(tensors), *operation.inputs]
         named = (*operation.keyword_only, "_scale", "_zero_point", "_condition")
         positional = [name for name in dict.fromkeys(signature) if name not in named]
@@ -122,13 +147,42 @@ class Primitive:
                 named.update(zip(wanted, values, strict=False))
         return tensors, named
 
+    def _definition_for(
+        self, values: list[Any], outs: dict[str, Any], stream: object
+    ) -> Definition:
+        home, everything = self._definition, [*values, *outs.values()]
+        device = choose_device(self._engine, stream, everything)
+        if device is home.backend.device:
+            return home
+        if stream is None and self._engine is not None and not any(map(home_of, everything)):
+            return home  # Its engine's name alone would lead to another context.
+        if device not in self._elsewhere:
+            other = define(home.request, self._tensors(), {}, device)
+            other.library = home.library
+            self._elsewhere[device] = other
+        return self._elsewhere[device]
+
+    def _tensors(self) -> dict[str, object]:
+        """As at creation, with the constants on the host."""
+        definition, tensors = self._definition, dict[str, object]()
+        for name in definition.request.names:
+            constant = definition.constants.get(name)
+            if constant is not None and not isinstance(constant, Memory):
+                from primforge.api.transfers import downloaded
+
+                constant = downloaded(constant)
+            tensors[name] = definition.given[name] if constant is None else wrap(constant)
+        return tensors
+
     def __call__(self, *tensors: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         """Run. Types and fixed sizes must be as described; strides may differ."""
         try:
-            if stream is not None:
-                check_stream(stream, parse_engine(None))
-            outs = self._outs if out is None else by_field(out)
-            return self._definition.run(self._values(tensors, named), outs)
+            values, outs = (
+                self._values(tensors, named),
+                self._outs if out is None else by_field(out),
+            )
+            stream = self._stream if stream is None else stream
+            return self._definition_for(values, outs, stream).run(values, outs, stream)
         except Error as error:
             name_the_operation(error, self._definition.request.operation)
 
@@ -136,13 +190,17 @@ class Primitive:
         self, *tensors: Any, out: Any = None, stream: Any = None, **named: Any
     ) -> Callable[[], Any]:
         """Check the arguments once. The callable reads their current values into one result."""
-        definition = self._definition
+        definition, stream = self._definition, self._stream if stream is None else stream
         try:
-            check_stream(stream, parse_engine(None))
             values, outs = (
                 self._values(tensors, named),
                 self._outs if out is None else by_field(out),
             )
+            definition = self._definition_for(values, outs, stream)
+            if definition.backend.device is not None:
+                from primforge.api import device_calls
+
+                return device_calls.bind(definition, values, outs, stream)
             arguments = definition.arguments(values, outs)
         except Error as error:
             name_the_operation(error, definition.request.operation)
@@ -152,7 +210,7 @@ class Primitive:
             return functools.partial(definition.run, values, outs)
         # Views of our own, so that nothing done to the caller's array objects moves the memory.
         arrays = [np.ndarray.view(array) for array in arguments[2:]]
-        return functools.partial(definition.backend.launch, *arguments[:2], *arrays)
+        return functools.partial(definition.launch, *arguments[:2], *arrays)
 
     def desc(self, name: str) -> Desc:
         """The description chosen for an argument or a result. It is never "any"."""
@@ -201,19 +259,16 @@ class Primitive:
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, descriptions and logical values: nothing of this machine or its code."""
         definition, request = self._definition, self._definition.request
-        tensors: dict[str, object] = {}
-        for name in request.names:
-            constant = definition.constants.get(name)
-            tensors[name] = definition.given[name] if constant is None else wrap(constant)
         return {
             "version": _PICKLE_VERSION,
             "operation": request.operation.name,
             "parameters": request.parameters,
-            "tensors": tensors,
+            "tensors": self._tensors(),
             "post_ops": tuple(map(tuple, request.post_ops)),
             "dtypes": {field: dtype.name for field, dtype in request.dtypes},
             "layouts": {field: given for field, given, _ in request.layouts},
             "library": definition.library,
+            "engine": None if self._engine is None else str(self._engine),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -233,5 +288,5 @@ class Primitive:
                 for field, given in state["layouts"].items()
             ),
         )
-        self._create(request, state["tensors"], {})
+        self._create(request, state["tensors"], {}, state.get("engine"))
         self._definition.library = state["library"]

@@ -6,7 +6,6 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
-from primforge.api.engines import check_stream, parse_engine
 from primforge.core import checks
 from primforge.core.description import Desc, arrangement_of
 from primforge.core.dtypes import DType, parse_dtype
@@ -185,10 +184,8 @@ def parse(
             dtypes = tuple([(field, parse_dtype(each)) for field, each in by_field(value).items()])
         elif keyword == "layout":
             layouts = tuple([_layout(*pair) for pair in by_field(value).items()])
-        elif keyword == "engine":
-            parse_engine(value)
-        elif keyword == "stream":
-            check_stream(value, parse_engine(options.get("engine")))
+        elif keyword in ("engine", "stream"):
+            continue  # They say where a request runs, and are no part of it.
         elif keyword in _PERMISSIONS:
             checks.choice("strict" if value is None else value, keyword, _PERMISSIONS[keyword])
         elif keyword in _NOT_YET:

@@ -43,7 +43,7 @@ def running_engine(engine: object, stream: object, tensors: Iterable[object]) ->
     if engine is not None:
         return parse_engine(engine)
     if isinstance(stream, Stream):
-        return stream._engine
+        return stream.engine
     for tensor in tensors:
         if hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray):
             try:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from primforge.api import dlpack
-from primforge.api.engines import CPU, Engine, parse_engine
+from primforge.api.engines import CPU, Engine, device_of
 from primforge.api.memory import (
     BYTE,
     Array,
@@ -43,29 +43,38 @@ class Tensor:
     # Its array is always a run of bytes, and the one from which the description counts.
     _memory: Memory
 
-    def __new__(cls, desc: object = None, *_: object, **__: object) -> Tensor:
+    def __new__(
+        cls,
+        desc: object = None,
+        buffer: object = None,
+        *_: object,
+        engine: object = None,
+        **__: object,
+    ) -> Tensor:
         if cls is Tensor and isinstance(desc, SparseDesc):
             from primforge.api.sparse_tensor import SparseTensor  # That module imports this one.
 
             return object.__new__(SparseTensor)
+        if cls is Tensor and (engine is not None or buffer is not None):
+            from primforge.api.placement import choose_device
+
+            if choose_device(engine, None, [buffer]) is not None:
+                from primforge.api.device_tensor import DeviceTensor
+
+                return object.__new__(DeviceTensor)
         return object.__new__(cls)
 
     def __init__(
         self, desc: Desc, buffer: object = None, *, engine: str | Engine | None = None
     ) -> None:
-        nbytes = _size_of(desc)
-        parse_engine(engine)
+        nbytes = size_of(desc)
         if buffer is None:
             array = allocate(nbytes, zeroed=True)
         else:
             from primforge.api.interchange import bytes_of  # That module imports this one.
 
             array = bytes_of(buffer, "buffer")
-            if array.size < nbytes:
-                raise InvalidArgument(
-                    f"buffer has {array.size:,} bytes, and {desc!r} needs {nbytes:,}. "
-                    "Pass one of at least desc.nbytes, or none to have it allocated."
-                )
+            check_buffer_size(array.size, desc)
         self._desc = desc
         self._memory = Memory(element_type(desc), layout_of(desc), array[:nbytes])
 
@@ -82,7 +91,7 @@ class Tensor:
 
         Nothing can check that the memory exists: a wrong address may crash the process.
         """
-        needed = _size_of(desc)
+        needed = size_of(desc)
         address, nbytes = _unsigned(address, "address"), _unsigned(nbytes, "nbytes")
         if nbytes < needed:
             raise InvalidArgument(
@@ -91,7 +100,11 @@ class Tensor:
             )
         if needed and not address:
             raise InvalidArgument("address is 0: it must be that of the buffer's first byte.")
-        return Tensor(desc, borrow(address, needed, owner, True), engine=engine)
+        if (device := device_of(engine)) is not None:
+            from primforge.api.device_tensor import over_pointer
+
+            return over_pointer(desc, address, owner, device)
+        return Tensor(desc, borrow(address, needed, owner, True))
 
     @property
     def desc(self) -> Desc:
@@ -160,12 +173,12 @@ class Tensor:
     ) -> object:
         if stream is not None and not (isinstance(stream, int) and stream == -1):
             raise dlpack.NotExportable(f"stream is {stream!r}: on the CPU it must be None.")
-        if dl_device is not None and _pair(dl_device, "dl_device") != dlpack.CPU_DEVICE:
+        if dl_device is not None and pair_of(dl_device, "dl_device") != dlpack.CPU_DEVICE:
             raise dlpack.NotExportable(
                 f"dl_device is {dl_device!r}: the tensor is on the CPU, {dlpack.CPU_DEVICE}. "
                 "Take it there, and then move it."
             )
-        versioned = max_version is not None and _pair(max_version, "max_version")[0] >= 1
+        versioned = max_version is not None and pair_of(max_version, "max_version")[0] >= 1
         memory = _plainest(self._memory)
         if copy is None:
             # PyTorch aborts the process on a negative stride, so those go only on request.
@@ -201,17 +214,22 @@ class Tensor:
 
 
 def asarray(x: object, engine: str | Engine | None = None) -> Tensor:
-    """Any array as a `Tensor`, sharing its memory wherever that is possible.
+    """Any array as a `Tensor`, sharing its memory unless `engine` moves it.
 
     An ml_dtypes array of a 4-bit type is copied, two elements to a byte.
     """
     from primforge.api.interchange import ingest, is_sparse  # That module imports this one.
+    from primforge.api.placement import choose_device, home_of
 
-    parse_engine(engine)
     if is_sparse(x):
         from primforge.api.sparse_tensor import as_sparse_tensor
 
         return as_sparse_tensor(x, engine)
+    home, device = home_of(x), choose_device(engine, None, [x])
+    if home is not None or device is not None:
+        from primforge.api.device_tensor import moved
+
+        return moved(x, home, device)
     if isinstance(x, Tensor):
         return x
     memory = ingest(x, "x", private=True)
@@ -220,10 +238,6 @@ def asarray(x: object, engine: str | Engine | None = None) -> Tensor:
     tensor = Tensor(Desc(memory.layout.shape, memory.dtype))
     _reorder(x, tensor)
     return tensor
-
-
-def memory_of(tensor: Tensor) -> Memory:
-    return tensor._memory
 
 
 def wrap(memory: Memory) -> Tensor:
@@ -255,7 +269,7 @@ def _plainest(memory: Memory) -> Memory:
     return Memory(dtype, simplified(Layout(dimensions, layout.offset)), array)
 
 
-def _size_of(desc: object) -> int:
+def size_of(desc: object) -> int:
     if not isinstance(desc, Desc):
         raise InvalidArgument(
             f"desc is a {type(desc).__name__}: it must be a Desc, as in "
@@ -270,6 +284,14 @@ def _size_of(desc: object) -> int:
     return nbytes
 
 
+def check_buffer_size(nbytes: int, desc: Desc) -> None:
+    if nbytes < size_of(desc):
+        raise InvalidArgument(
+            f"buffer has {nbytes:,} bytes, and {desc!r} needs {desc.nbytes:,}. "
+            "Pass one of at least desc.nbytes, or none to have it allocated."
+        )
+
+
 def _unsigned(given: Any, argument: str) -> int:
     try:
         if 0 <= (value := operator.index(given)) < 1 << 64:
@@ -279,7 +301,7 @@ def _unsigned(given: Any, argument: str) -> int:
     raise InvalidArgument(f"{argument} is {given!r}: it must be an integer from 0 to 2**64 - 1.")
 
 
-def _pair(given: Any, argument: str) -> tuple[int, int]:
+def pair_of(given: Any, argument: str) -> tuple[int, int]:
     try:
         first, second = given
         return operator.index(first), operator.index(second)

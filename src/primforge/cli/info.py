@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from importlib import metadata
 
 import primforge as pf
+from primforge.api.engines import device_of
 from primforge.cli.terminal import counted, size
 from primforge.core import settings, system
 from primforge.targets.cpu import instruction_sets
@@ -44,8 +45,11 @@ def _engines() -> _Rows:
     for kind in _ENGINE_KINDS:
         try:
             pf.Engine(kind)
-            found = [str(engine) for engine in pf.engines() if str(engine).startswith(kind)]
-            state = "available" if found == [kind] else f"available as {', '.join(found)}"
+            devices = [device_of(each) for each in pf.engines() if str(each).startswith(kind)]
+            found = [
+                f"{each.name} ({each.model}, {size(each.memory_bytes)})" for each in devices if each
+            ]
+            state = f"available as {', '.join(found)}" if found else "available"
         except pf.EngineUnavailable as error:
             state = f"unavailable: {str(error).removeprefix(f'engine is {kind!r}: ')}"
         yield f"Engine {kind}", state

@@ -26,3 +26,14 @@ class Capabilities:
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes * 8 // dtype.bits
+
+
+@dataclass(frozen=True)
+class GpuCapabilities:
+    """One GPU, or any other OpenCL device. Schedules assume no more than OpenCL 1.2 promises."""
+
+    group_threads: int
+    """The most that one group may have: a power of two."""
+    shared_bytes: int
+    processors: int
+    """How many groups run at once, at the least."""

@@ -6,8 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from primforge.ir.capabilities import Capabilities
-from primforge.ir.kernel import Kernel
+from primforge.core.dtypes import DType
 
 
 class Address(NamedTuple):
@@ -22,17 +21,43 @@ class Launch(NamedTuple):
 
     implementation: str
     detail: str
-    generate: Callable[[Any, Capabilities], Kernel]
+    generate: Callable[[Any, Any], Any]
+    """From the recipe and the capabilities to a kernel, or to a `LibraryProduct`."""
     recipe: Hashable
     arguments: Mapping[Hashable, Address | float]
     """A value for each of the kernel's arguments, by name. More do no harm."""
     tasks: int
+    """On a GPU, the groups of threads."""
     nanoseconds: float
     """A rough time on one core. It decides how many threads are worth waking."""
     scratch_bytes: int = 0
     """For each thread."""
     serial: bool = False
     """Tasks share bytes of the result, so one thread must run them all."""
+
+
+class Matrices(NamedTuple):
+    """A batch of matrices as BLAS has them: the first axis is contiguous."""
+
+    dtype: DType
+    shape: tuple[int, int]
+    line: int
+    batch_stride: int
+    alignment: int
+    """Of the first element, in bytes."""
+
+
+class LibraryProduct(NamedTuple):
+    """`result = first @ second + bias`, for a vendor's library. Its arguments have those names."""
+
+    first: Matrices
+    second: Matrices
+    result: Matrices
+    transposed: tuple[bool, bool]
+    batch: int
+    accumulator: DType
+    has_bias: bool
+    """One of the result's type, along its first axis."""
 
 
 class Declined(NamedTuple):

@@ -35,6 +35,7 @@ from primforge.ir.expr import (
 
 _SINGLE_EXPONENT = 0x7F800000
 _SINGLE_NAN = 0x7FC00000
+_FOLDED_AT_ONCE = 11
 
 
 def storage_type(dtype: DType) -> DType:
@@ -215,9 +216,7 @@ def _single_for(value: Expr, dtype: DType) -> Expr:
         return _round_to_odd_single(value)
     exact_below = 1 << F32.mantissa_bits + 1
     if value.dtype.is_integer and min(value.dtype.highest, _saturation_point(dtype)) > exact_below:
-        if value.dtype.bits == 32:
-            return _round_to_odd_integer(value, F32)
-        return _round_to_odd_single(_round_to_odd_integer(value, F64))
+        return _round_to_odd_integer(value)
     return convert(value, F32)
 
 
@@ -228,12 +227,16 @@ def _round_to_odd_single(value: Expr) -> Expr:
     return where(widened != value, truncated | 1, bits).bitcast(F32)
 
 
-def _round_to_odd_integer(value: Expr, real: DType) -> Expr:
-    """An integer as a float of its width, with the low bits of a large one folded into one bit."""
-    exact_below = 1 << real.mantissa_bits + 1
-    low_bits = (1 << real.exponent_bits) - 1
-    folded = (value | (value & low_bits) + low_bits) & ~low_bits
-    is_large = value > exact_below
-    if value.dtype.lowest:
-        is_large |= value < -exact_below
-    return where(is_large, folded, value).cast(real)
+def _round_to_odd_integer(value: Expr) -> Expr:
+    """An integer as an f32, with the low bits of a large one folded into one bit.
+
+    At least 13 bits stay, two more than any narrow float has. No f64 is used: a GPU may lack it.
+    """
+    low_bits = constant(0, value.dtype)
+    for kept in range(F32.mantissa_bits + 1, value.dtype.bits, _FOLDED_AT_ONCE):
+        is_large = value > 1 << kept
+        if value.dtype.lowest:
+            is_large |= value < -(1 << kept)
+        folded = kept + _FOLDED_AT_ONCE - F32.mantissa_bits - 1
+        low_bits = where(is_large, (1 << folded) - 1, low_bits)
+    return ((value | (value & low_bits) + low_bits) & ~low_bits).cast(F32)

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
-from primforge.core.dtypes import F64, S32, S64, U64, DType
+from primforge.core.dtypes import F32, S32, S64, U64, DType
 from primforge.ir.expr import Expr, constant, where
 
 _CORNERS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
@@ -51,8 +51,8 @@ def exactly(
         return formula(*(operand.cast(dtype) for operand in operands))
     dtype = U64 if low >= 0 or (unsigned and high > S64.highest) else S64
     wrapped = formula(*(operand.cast(dtype) for operand in operands))
-    estimate = formula(*(operand.cast(F64) for operand in operands))
+    estimate = formula(*(operand.cast(F32) for operand in operands))
     # Wrapping changes a value by a multiple of 2^64, far more than the estimate's error.
-    overflows = abs(estimate - wrapped.cast(F64)) > 2.0**63
+    overflows = abs(estimate - wrapped.cast(F32)) > 2.0**63
     limit = where(estimate < 0, constant(dtype.lowest, dtype), dtype.highest)
     return where(overflows, limit, wrapped)

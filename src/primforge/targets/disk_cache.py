@@ -7,9 +7,12 @@ carries a checksum. The cache is disposable: any failure here costs a compilatio
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from primforge.core import settings, system
@@ -95,3 +98,29 @@ class DiskCache:
             with contextlib.suppress(OSError):
                 path.unlink()
             excess -= size
+
+
+@dataclass
+class Statistics:
+    compiled: int = 0
+    read_from_disk: int = 0
+
+
+statistics = Statistics()
+
+
+@functools.cache
+def disk_cache() -> DiskCache:
+    return DiskCache()
+
+
+def compiled(origin: tuple[object, ...], translate: Callable[[], bytes]) -> bytes:
+    """The code from disk, or else from `translate`. `origin` is everything that shapes it."""
+    key = hashlib.sha256(repr(origin).encode()).hexdigest()[:40]
+    code = disk_cache().read(key)
+    if code is None:
+        disk_cache().write(key, code := translate())
+        statistics.compiled += 1
+    else:
+        statistics.read_from_disk += 1
+    return code

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+import primforge as pf
 from primforge.cli import terminal
 from primforge.cli.demo import pretrained, report, seeded, timing
 from primforge.cli.demo.encoder import Encoder
@@ -42,6 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="a sentence to rank instead of the built-in ones; repeat it for more",
     )
+    parser.add_argument(
+        "--engine", default="cpu", help="cpu (the default), cuda or opencl, perhaps with :NUMBER"
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--model",
@@ -72,6 +76,7 @@ def run(options: argparse.Namespace) -> int:
         text.encode(errors="replace").decode()
         for text in (options.query, *(options.sentences or _SENTENCES))
     ]
+    engine = str(pf.Engine(options.engine))  # A missing one should not cost a download first.
     console = terminal.console()
     model = _chosen_model(options)
     tokens = [model.tokenize(text) for text in texts]
@@ -79,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
     inputs = batches(tokens, model.sizes.longest_text)
 
     start = time.perf_counter()
-    ours = Encoder(model)
+    ours = Encoder(model, engine)
     embeddings, cosines = ours.rank(inputs, timing.Clock())
     first_run_seconds = time.perf_counter() - start
     report.ranking(console, texts[0], texts[1:], cosines)
@@ -97,7 +102,7 @@ def run(options: argparse.Namespace) -> int:
     console.print(f"Check passed: the embeddings match NumPy's forward pass to {difference:.1e}.\n")
 
     comparison = timing.compare(
-        lambda clock: ours.rank(inputs, clock), lambda clock: theirs.rank(inputs, clock)
+        lambda clock: ours.rank(inputs, clock), lambda clock: theirs.rank(inputs, clock), engine
     )
     report.times(console, comparison, first_run_seconds)
     return 0

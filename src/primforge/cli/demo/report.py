@@ -52,6 +52,8 @@ def times(console: Console, comparison: Comparison, first_run_seconds: float) ->
     console.print(rows)
     threads = counted(comparison.threads, "thread")
     threads += " each" if comparison.same_threads else " for us and NumPy's default for it"
+    if comparison.device:
+        threads = f"ours on {comparison.device}, waiting for it after each step"
     console.print(
         f"\nMedians of warm f32 passes, {threads}. NumPy threads only its matrix products, and "
         f"has no erf, so its GELU is a polynomial. Our first pass took {first_run_seconds:.1f} s "

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 import primforge as pf
+from primforge.api.engines import device_of
 
 _ROUNDS = 3
 _BLOCK_SECONDS = 0.2
@@ -31,15 +32,16 @@ class Step(Enum):
 
 
 class Clock:
-    """The seconds that one pass spends in each step."""
+    """The seconds that one pass spends in each step, until `wait` says that its work is done."""
 
-    def __init__(self) -> None:
-        self.seconds = dict.fromkeys(Step, 0.0)
+    def __init__(self, wait: Callable[[], object] = lambda: None) -> None:
+        self.seconds, self._wait = dict.fromkeys(Step, 0.0), wait
 
     @contextlib.contextmanager
     def __call__(self, step: Step) -> Iterator[None]:
         start = time.perf_counter()
         yield
+        self._wait()
         self.seconds[step] += time.perf_counter() - start
 
 
@@ -60,6 +62,8 @@ class Comparison:
     numpy: Times
     threads: int
     same_threads: bool
+    device: str | None = None
+    """What we ran on, if not the CPU."""
 
 
 @contextlib.contextmanager
@@ -75,11 +79,11 @@ def _blas_threads(count: int) -> Iterator[bool]:
         yield {library["num_threads"] for library in blas.info()} == {count}
 
 
-def _block(forward: Pass) -> list[Times]:
+def _block(forward: Pass, wait: Callable[[], object] = lambda: None) -> list[Times]:
     time.sleep(_SPIN_SECONDS)
     passes: list[Times] = []
     while sum(times.whole for times in passes) < _BLOCK_SECONDS:
-        clock, start = Clock(), time.perf_counter()
+        clock, start = Clock(wait), time.perf_counter()
         forward(clock)
         passes.append(Times(clock.seconds, time.perf_counter() - start))
     return passes
@@ -90,14 +94,17 @@ def _median(passes: list[Times]) -> Times:
     return Times(steps, statistics.median(times.whole for times in passes))
 
 
-def compare(ours: Pass, numpy: Pass) -> Comparison:
+def compare(ours: Pass, numpy: Pass, engine: str = "cpu") -> Comparison:
     """Both have run before. They take turns, so that a busy moment falls on both alike."""
     threads, start = pf.get_num_threads(), time.perf_counter()
+    device = device_of(engine)
+    wait = (lambda: None) if device is None else device.synchronize
     our_passes, numpy_passes = [], []
     with _blas_threads(threads) as same_threads:
         for _ in range(_ROUNDS):
-            our_passes += _block(ours)
+            our_passes += _block(ours, wait)
             numpy_passes += _block(numpy)
             if time.perf_counter() - start > _ENOUGH_SECONDS:
                 break
-    return Comparison(_median(our_passes), _median(numpy_passes), threads, same_threads)
+    model = None if device is None else f"{device.name} ({device.model})"
+    return Comparison(_median(our_passes), _median(numpy_passes), threads, same_threads, model)

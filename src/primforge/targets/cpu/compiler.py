@@ -3,27 +3,16 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from primforge.core import system
 from primforge.ir.kernel import Function
 from primforge.targets.cpu.emitter import emit
 from primforge.targets.cpu.instruction_sets import InstructionSet
-from primforge.targets.disk_cache import DiskCache
-
-
-@dataclass
-class Statistics:
-    compiled: int = 0
-    read_from_disk: int = 0
-
-
-statistics = Statistics()
+from primforge.targets.disk_cache import compiled
 
 # Every call into LLVM holds this, so that a child of `fork` never inherits LLVM in mid-change.
 _lock = threading.RLock()
@@ -79,11 +68,6 @@ def _linker() -> Any:
     return _llvm().create_lljit_compiler(use_jit_link=True)
 
 
-@functools.cache
-def disk_cache() -> DiskCache:
-    return DiskCache()
-
-
 def llvm_text(functions: Sequence[Function], row: InstructionSet) -> str:
     bits = str(row.capabilities.vector_bytes * 8)
     attributes = {"min-legal-vector-width": bits, "prefer-vector-width": bits}
@@ -113,14 +97,7 @@ def load(
         llvm = _llvm()
         # The text is all that our generators contribute, so no change to them can go unnoticed.
         origin = (llvm.llvm_version_info, llvm.get_process_triple(), row.features, text)
-        key = hashlib.sha256(repr(origin).encode()).hexdigest()[:40]
-        image = disk_cache().read(key)
-        if image is None:
-            image = _translate(text, row, to_assembly=False)
-            disk_cache().write(key, image)
-            statistics.compiled += 1
-        else:
-            statistics.read_from_disk += 1
+        image = compiled(origin, lambda: _translate(text, row, to_assembly=False))
         while _unused_libraries:
             _unused_libraries.pop().close()
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,11 +11,11 @@ from primforge.core.cache import BoundedCache
 from primforge.core.dtypes import DType
 from primforge.core.errors import OutOfMemory, Unsupported
 from primforge.core.settings import MAX_THREADS
-from primforge.ir.expr import constant
 from primforge.ir.launch import Address, Launch, Schedule
 from primforge.targets.cpu import compiler
 from primforge.targets.cpu.instruction_sets import InstructionSet
 from primforge.targets.cpu.records import SCRATCH
+from primforge.targets.words import word_of
 
 _NANOSECONDS_PER_THREAD = 1500
 """Handing work to a spinning thread and hearing back takes about a third of this."""
@@ -61,14 +60,6 @@ def _compiled(launch: Launch, row: InstructionSet) -> _Compiled:
     return found
 
 
-def _word(value: float, dtype: DType) -> int:
-    """The word whose first bytes hold `value`. Both architectures put the low bytes first."""
-    if not dtype.is_float:
-        return int(value) - (1 << 64 if value >= 1 << 63 else 0)
-    stored = struct.pack("<d" if dtype.bits == 64 else "<f4x", constant(value, dtype).attribute)
-    return int.from_bytes(stored, "little", signed=True)
-
-
 def _pages(size: int) -> int:
     return -(-size // _PAGE) * _PAGE
 
@@ -97,7 +88,7 @@ def assemble(schedule: Schedule, arrays: Mapping[str, int], row: InstructionSet)
                 relocations += [len(words), array]
                 words.append(start + value.byte_offset)
             else:
-                words.append(_word(value, dtype))
+                words.append(word_of(value, dtype))
         words += [0] * (-len(words) % 4)  # The runner copies four at a time.
         worthwhile = min(launch.tasks, int(launch.nanoseconds) // _NANOSECONDS_PER_THREAD)
         threads = 1 if launch.serial else max(1, min(worthwhile, MAX_THREADS))

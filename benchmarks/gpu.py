@@ -1,0 +1,145 @@
+"""Time the GPU engines beside PyTorch on the same card, and say whether each goal is met.
+
+It needs an NVIDIA GPU, PyTorch built for CUDA, and the [cuda] and [opencl] extras. Both sides run a
+queue of calls on tensors that are already there, in turns, and their results must agree. A ratio is
+PyTorch's time over ours, and a share is of the bandwidth of a copy within the device.
+
+Exit status: 0 if every goal is met, else 1.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+import gpu_cases
+import primforge as pf
+from gpu_cases import Case
+
+_BLOCK_SECONDS = 0.01
+_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: Callable[[], Iterator[Case]]
+    engine: str
+    mean: float = 0.0
+    worst: float = 0.0
+    share: float = 0.0
+    on_host: bool = False
+    """Time only how long the call takes to return."""
+
+
+def _suites() -> dict[str, Suite]:
+    suites = {}
+    for name in ("reorder", "reduction", "softmax", "layer_norm", "eltwise"):
+        cases = getattr(gpu_cases, name)
+        suites[name] = Suite(cases, "cuda", worst=1.0, share=0.9)
+        suites[f"{name}-opencl"] = Suite(cases, "opencl", worst=1.0, share=0.8)
+    for dtype in ("f32", "f16", "bf16", "s8"):
+        suites[f"matmul-{dtype}"] = Suite(partial(gpu_cases.matmul, dtype), "cuda", 0.97)
+        suites[f"fused-{dtype}"] = Suite(partial(gpu_cases.matmul, dtype, True), "cuda", 1.05)
+    suites["matmul-opencl"] = Suite(gpu_cases.large_matmul, "opencl", 0.6)
+    for encoding in ("csr", "coo"):
+        suites[encoding] = Suite(partial(gpu_cases.sparse, encoding), "cuda", 1.2, 0.8)
+    suites["host"] = Suite(gpu_cases.small, "cuda", worst=1.0, on_host=True)
+    return suites
+
+
+def block(
+    run: Callable[[], object], wait: Callable[[], object], count: int, on_host: bool
+) -> float:
+    wait()
+    start = time.perf_counter()
+    for _ in range(count):
+        run()
+    if not on_host:
+        wait()
+    return (time.perf_counter() - start) / count
+
+
+def in_turns(sides: list[tuple[Callable, Callable]], on_host: bool = False) -> list[float]:
+    """The median seconds of a call, for each pair of what runs it and what waits for it."""
+    counts = [
+        200 if on_host else max(3, int(_BLOCK_SECONDS / block(run, wait, 3, False)))
+        for run, wait in sides
+    ]
+    rounds = [
+        [block(*side, count, on_host) for side, count in zip(sides, counts, strict=True)]
+        for _ in range(_ROUNDS)
+    ]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def copy_bandwidth() -> float:
+    source = torch.randn(1 << 28, device="cuda")
+    result = torch.empty_like(source)
+    result.copy_(source)
+    return (
+        2 * source.nbytes / in_turns([(partial(result.copy_, source), torch.cuda.synchronize)])[0]
+    )
+
+
+def measure(case: Case, suite: Suite, bandwidth: float) -> tuple[float, float]:
+    """The ratio and the share."""
+    inputs, stream = case.inputs, None
+    if suite.engine == "opencl":
+        inputs, stream = [pf.asarray(each, "opencl") for each in inputs], pf.Stream("opencl")
+    primitive = case.create(*map(pf.Desc.of, inputs), engine=suite.engine)
+    run = primitive.bind(*inputs, stream=stream)
+    ours, theirs = run(), case.rival()
+    got = torch.from_dlpack(pf.asarray(ours, "cuda")).float()
+    error = (got - theirs.float()).abs().max() / theirs.float().abs().max()
+    if not error <= case.tolerance:
+        raise SystemExit(f"{case.label}: the results differ by {error:.2g} of the largest.")
+    wait = torch.cuda.synchronize
+    sides = [(run, wait if stream is None else stream.wait), (case.rival, wait)]
+    seconds, other = in_turns(sides, suite.on_host)
+    moved = sum(each.nbytes for each in (*case.inputs, theirs)) if suite.share else 0
+    share = moved / seconds / bandwidth
+    rate = f"{share:4.0%} of a copy" if moved else f"{case.operations / seconds / 1e12:6.1f} Top/s"
+    times = f"{seconds * 1e6:8.1f} us {other * 1e6:8.1f} us"
+    kernel = primitive.implementation.rpartition(":")[2]
+    print(f"{other / seconds:6.2f} {times}  {rate}  {case.label}  [{kernel}]", flush=True)
+    return other / seconds, share
+
+
+def main() -> int:
+    suites = _suites()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="SUITE", help=f"of {', '.join(suites)}")
+    names = parser.parse_args().names or list(suites)
+    if unknown := set(names) - set(suites):
+        parser.error(f"there is no suite {min(unknown)!r}")
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.manual_seed(0)
+    bandwidth, verdicts = copy_bandwidth(), {}
+    card = torch.cuda.get_device_name()
+    print(f"{card}, PyTorch {torch.__version__}, a copy moves {bandwidth / 1e9:.0f} GB/s")
+    for name in names:
+        suite = suites[name]
+        print(name)
+        ratios, shares = zip(
+            *(measure(case, suite, bandwidth) for case in suite.cases()), strict=True
+        )
+        mean, worst, share = statistics.geometric_mean(ratios), min(ratios), statistics.mean(shares)
+        figures = f"mean {mean:.2f}, worst {worst:.2f}" + f", {share:.0%} of a copy" * bool(share)
+        verdicts[name] = (
+            mean >= suite.mean and worst >= suite.worst and share >= suite.share,
+            figures,
+        )
+    for name, (met, figures) in verdicts.items():
+        print(f"{name:18} {'met   ' if met else 'MISSED'} {figures}")
+    return 0 if all(met for met, _ in verdicts.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Schedules for any GPU: CUDA and OpenCL run the same ones."""

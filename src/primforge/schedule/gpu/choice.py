@@ -1,0 +1,142 @@
+"""Which schedule runs a stage on a GPU: tuned ones first, then one that never declines."""
+
+from __future__ import annotations
+
+import math
+
+from primforge.core.dtypes import unpacked, unsigned
+from primforge.core.layout import Layout
+from primforge.ir.launch import Declined, Launch, Schedule
+from primforge.ir.stage import (
+    Access,
+    Contraction,
+    Fold,
+    FoldMaths,
+    Plan,
+    SparseProduct,
+    Stage,
+    Write,
+    operand,
+)
+from primforge.maths.conversions import value_type
+from primforge.schedule import split
+from primforge.schedule.blocks import ceiling, round_up
+from primforge.schedule.gpu.frame import Setting
+from primforge.schedule.gpu.library import library_product
+from primforge.schedule.gpu.maps import general_map
+from primforge.schedule.gpu.products import FEWEST_THREADS, tiled_product
+from primforge.schedule.gpu.reductions import general_reduction
+from primforge.schedule.gpu.sparse_products import sparse_product
+from primforge.schedule.gpu.transposes import transposing_map
+from primforge.schedule.problem import Problem, problems_of
+from primforge.schedule.product import product_of
+
+_SWITCHED_OFF = Declined("PRIMFORGE_SCHEDULES is general")
+_THINNEST_TILE = 4
+
+# These decide where a sum is cut, so they are the same on every device.
+_ENOUGH_GROUPS = 4096
+_SMALLEST_PART = 1 << 14
+
+
+class _Chooser:
+    def __init__(self, setting: Setting, general_only: bool) -> None:
+        self.setting, self.general_only, self.schedule = setting, general_only, Schedule()
+
+    def stage(self, stage: Stage) -> None:
+        if stage.is_empty:
+            return
+        self.schedule.account.append(f"{stage.label}: {type(stage).__name__} over {stage.shape}")
+        if isinstance(stage, Fold) and not stage.maths.passes:
+            for problem in problems_of(stage):
+                self.map(problem)
+            return
+        if isinstance(stage, SparseProduct):
+            self.schedule.add(sparse_product(stage, self.setting))
+            return
+        stage, packing = self.with_whole_bytes(stage)
+        if isinstance(stage, Contraction):
+            self.contraction(stage)
+        else:
+            self.reduction(stage)
+        for each in packing:
+            self.stage(each)
+
+    def pass_over(self, name: str, answer: Declined) -> None:
+        self.schedule.account.append(f"  passed over {name}: {answer.reason}")
+
+    def with_whole_bytes(self, stage: Fold | Contraction) -> tuple[Fold | Contraction, list[Fold]]:
+        """Only a map can keep threads from sharing a byte, so a 4-bit result goes through one."""
+        writes = stage.maths.writes + (stage.maths.row_writes if isinstance(stage, Fold) else ())
+        accesses, packing = dict(stage.accesses), []
+        for name in (each.name for each in writes if accesses[each.name].dtype.storage_bits < 8):
+            buffer, dtype, layout = accesses[name]
+            shape = [each.size if each.stride or each.blocks else 1 for each in layout.dimensions]
+            spare, dense = self.schedule.temporary(math.prod(shape)), Layout.row_major(shape)
+            accesses[name] = Access(spare, unpacked(dtype), dense.spread(layout.shape))
+            raw = unsigned(dtype.bits)
+            both = {
+                "spread": Access(spare, unpacked(raw), dense),
+                "packed": Access(buffer, raw, layout.subtensor(shape, [0] * len(shape))),
+            }
+            maths = FoldMaths(writes=(Write("packed", operand("spread", value_type(raw))),))
+            packing.append(Fold("pack the result", tuple(shape), both, {}, maths))
+        return stage._replace(accesses=accesses), packing
+
+    def map(self, problem: Problem) -> None:
+        answer = _SWITCHED_OFF if self.general_only else transposing_map(problem, self.setting)
+        if isinstance(answer, Declined):
+            self.pass_over("transposing_map", answer)
+        for launch in (
+            [answer] if isinstance(answer, Launch) else general_map(problem, self.setting)
+        ):
+            self.schedule.add(launch)
+
+    def contraction(self, stage: Contraction) -> None:
+        product, setting = product_of(stage), self.setting
+        answer = (
+            _SWITCHED_OFF if self.general_only else library_product(product, setting, self.schedule)
+        )
+        if not isinstance(answer, Declined):
+            for step in answer:
+                self.schedule.add(step) if isinstance(step, Launch) else self.stage(step)
+            return
+        self.pass_over("library_product", answer)
+        rows, columns, depth = (axis.extent for axis in product.axes[-3:])
+        if depth == 0 or min(rows, columns) <= _THINNEST_TILE or setting.threads < FEWEST_THREADS:
+            self.schedule.account.append("  runs as a Fold: tiles would be mostly empty")
+            self.reduction(stage.as_fold())
+        else:
+            self.schedule.add(tiled_product(product, setting))
+
+    def reduction(self, stage: Fold) -> None:
+        for problem in problems_of(stage):
+            launch = general_reduction(problem, self.setting)
+            phases = self.phases(problem, launch.tasks) if split.can_split(problem) else []
+            for phase in phases:
+                self.stage(phase)
+            if not phases:
+                self.schedule.add(launch)
+
+    def phases(self, problem: Problem, groups: int) -> list[Fold]:
+        """Split a reduction whose results are too few to occupy the device."""
+        parts = min(_ENOUGH_GROUPS // groups, problem.elements // groups // _SMALLEST_PART)
+        longest = max(problem.reduced, key=lambda axis: axis.extent, default=None)
+        axis = next((each for each in problem.reduced if each.extent >= parts), longest)
+        if parts < 3 or axis is None:
+            return []
+        # Parts of a contiguous axis must stay aligned, and should be whole sweeps of a group.
+        is_long_run = axis.steps[problem.guide] == 1 and axis.extent >= 4096 * parts
+        multiple = math.lcm(split.period(axis), 4096 if is_long_run else 1)
+        length = round_up(ceiling(axis.extent, parts), multiple)
+        return (
+            split.split(problem, axis, length, self.schedule) if 2 * length <= axis.extent else []
+        )
+
+
+def schedule_plan(plan: Plan, setting: Setting, general_only: bool) -> Schedule:
+    chooser = _Chooser(setting, general_only)
+    chooser.schedule.temporaries.update(plan.temporaries)
+    for stage in plan.stages:
+        chooser.stage(stage)
+    return chooser.schedule

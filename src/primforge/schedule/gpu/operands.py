@@ -1,0 +1,108 @@
+"""Reading and writing any operand from one thread of a GPU.
+
+A thread's lanes are one wide access where the operand is contiguous and aligned, and one access
+each anywhere else. There are no partial vectors: a thread has all of its lanes, or is masked out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from primforge.core.dtypes import POINTER, U8
+from primforge.ir.expr import Expr
+from primforge.ir.kernel import GroupKernel, advance, broadcast, lane_numbers, part, vector
+from primforge.ir.stage import Write
+from primforge.maths.conversions import storage_type
+from primforge.schedule.operands import Known, OperandsBase, Position, moved
+from primforge.schedule.patterns import Blocked, Pattern
+
+
+class Vectors(NamedTuple):
+    """How many adjacent elements along a loop a thread takes, and who has them in one access."""
+
+    axis: int
+    lanes: int = 1
+    aligned: frozenset[str] = frozenset()
+
+
+class Lanes(NamedTuple):
+    vectors: Vectors
+    valid: Expr
+    flat: Expr | None = None
+    """If given, the lanes run on from one row into the next. The position then has an index for
+    each lane, and the aligned operands are dense, with the first lane at this offset."""
+
+
+class Visit(NamedTuple):
+    position: Position
+    lanes: Lanes
+    known: Known
+
+
+class Operands(OperandsBase[Lanes]):
+    def __init__(self, kernel: GroupKernel, patterns: Iterable[Pattern]) -> None:
+        super().__init__(kernel, patterns, converts_half=True)
+
+    def _offset(self, name: str, position: Position) -> Expr:
+        first, *others = self._offsets(name, position)
+        return sum(others, first)
+
+    def _byte(self, name: str, offset: Expr) -> tuple[Expr, Expr | None]:
+        """The address of the element at an offset and, if it has 4 bits, which half holds it."""
+        dtype, base = self.patterns[name].dtype, self.kernel.argument(name, POINTER)
+        if dtype.storage_bits >= 8:
+            return advance(base, offset, storage_type(dtype)), None
+        nibble = offset + self.kernel.argument((name, "offset"))
+        return advance(base, nibble >> 1), nibble & 1
+
+    def _first_lane(self, name: str, position: Position, lanes: Lanes) -> Expr:
+        offset = self._offset(name, position) if lanes.flat is None else lanes.flat
+        return self._byte(name, offset)[0]
+
+    def _each_lane(self, name: str, position: Position, lanes: Lanes) -> tuple[Expr, Expr | None]:
+        axis, count, _ = lanes.vectors
+        step = self.patterns[name].steps[axis]
+        in_one_group = isinstance(step, Blocked) and step.innermost == "zero" and step.run >= count
+        if lanes.flat is None and count > 1 and not in_one_group:
+            numbers = lane_numbers(count, self.kernel.index)
+            position = moved(position, axis, position[axis] + numbers)
+        return self._byte(name, self._offset(name, position))
+
+    def load(self, name: str, position: Position, span: Lanes) -> Expr:
+        dtype, (_, count, aligned) = self.patterns[name].dtype, span.vectors
+        stored = storage_type(dtype)
+        if name not in aligned:
+            address, half = self._each_lane(name, position, span)
+            value = self.kernel.load(address, stored, address.lanes, span.valid)
+            return value if half is None else value >> (half << 2).cast(U8)
+        address = self._first_lane(name, position, span)
+        if dtype.storage_bits >= 8:
+            return self.kernel.load(address, stored, count, span.valid)
+        pairs = self.kernel.load(address, U8, count // 2, span.valid)
+        return vector([part(pairs, lane // 2, 1) >> lane % 2 * 4 for lane in range(count)])
+
+    def store(self, name: str, position: Position, value: Expr, span: Lanes) -> None:
+        kernel, (_, count, aligned) = self.kernel, span.vectors
+        value = broadcast(value, count)
+        if name in aligned:
+            if self.patterns[name].dtype.storage_bits < 8:
+                lanes = [part(value, lane, 1) for lane in range(count)]
+                value = vector([lanes[at] | lanes[at + 1] << 4 for at in range(0, count, 2)])
+            kernel.store(self._first_lane(name, position, span), value, span.valid)
+            return
+        address, half = self._each_lane(name, position, span)
+        if half is None:
+            kernel.store(address, value, span.valid)
+            return
+        # Another thread may own the byte's other half, so each half has a launch of its own.
+        mine, shift = span.valid & (half == kernel.argument("half")), (half << 2).cast(U8)
+        others = kernel.load(address, U8, count, mine) & (0xF0 >> shift)
+        kernel.store(address, others | value << shift, mine)
+
+    def write_all(self, writes: Sequence[Write], visits: Sequence[Visit]) -> None:
+        """Every load comes before the first store, so that all of them are in flight at once."""
+        results = [self.evaluate([each.value for each in writes], *visit) for visit in visits]
+        for (position, lanes, _), values in zip(visits, results, strict=True):
+            for write, value in zip(writes, values, strict=True):
+                self.store(write.name, position, self.encode(write.name, value), lanes)

@@ -1,0 +1,108 @@
+"""CUDA's dialect of C, and NVRTC, which compiles it with no GPU or driver at hand."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from primforge.core.errors import EngineUnavailable, Error
+from primforge.targets.c_emitter import Dialect
+from primforge.targets.disk_cache import compiled
+
+INSTALL = "Install primforge with its [cuda] extra, or [cuda12] for a V100 or a driver before 580."
+
+DIALECT = Dialect(
+    prelude="""\
+typedef signed char s8; typedef short s16; typedef int s32; typedef long long s64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;
+typedef unsigned long long u64; typedef float f32; typedef bool boolean;
+#define as_f32 __uint_as_float
+#define bits_of_f32 __float_as_uint
+#define global_address(word) ((char*)__cvta_global_to_generic(word))
+static __device__ f32 widen_half(u16 bits) {
+  f32 value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits)); return value;
+}
+static __device__ u16 narrow_to_half(f32 value) {
+  u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits;
+}
+""",
+    double_prelude="""\
+typedef double f64;
+#define as_f64 __longlong_as_double
+#define bits_of_f64 __double_as_longlong
+""",
+    head='extern "C" __global__ void __launch_bounds__({threads})',
+    group="blockIdx.x",
+    thread="threadIdx.x",
+    barrier="__syncthreads();",
+    shared_array="__shared__ uint4 {name}[{vectors}];",
+    spaces={"global": "", "shared": ""},
+    words="make_uint{count}({values})",
+    single_suffix="f",
+    takes_buffers=False,
+    parameter_bytes=4096,
+)
+
+# Our maths says where a product and a sum are rounded once. The compiler must not choose more.
+_OPTIONS = ("--fmad=false", "--disable-warnings")
+
+
+def _checked(status: Any, *values: Any) -> Any:
+    if int(status):
+        raise Error(f"NVRTC failed with {status!r}. Please report it with `primforge info`.")
+    return values[0] if len(values) == 1 else values
+
+
+@functools.cache
+def _nvrtc() -> tuple[Any, tuple[int, int], list[int]]:
+    """The module, its version, and the architectures that it compiles for."""
+    try:
+        from cuda.bindings import nvrtc
+
+        version = _checked(*nvrtc.nvrtcVersion())
+        return nvrtc, version, list(_checked(*nvrtc.nvrtcGetSupportedArchs()))
+    except (ImportError, RuntimeError, OSError):
+        raise EngineUnavailable(
+            f"NVRTC, which compiles the kernels, is missing. {INSTALL}"
+        ) from None
+
+
+def target_for(architecture: int) -> str:
+    """NVRTC's name for machine code or, if the GPU is newer than NVRTC, for PTX."""
+    _, (major, _), known = _nvrtc()
+    if architecture < min(known):
+        raise EngineUnavailable(
+            f"the GPU is an sm_{architecture}, for which NVRTC {major} no longer compiles. Install "
+            "primforge with its [cuda12] extra, in an environment without [cuda]."
+        )
+    if architecture in known:
+        return f"sm_{architecture}"
+    return f"compute_{max(each for each in known if each < architecture)}"
+
+
+def translate(text: str, target: str) -> bytes:
+    nvrtc = _nvrtc()[0]
+    options = [each.encode() for each in (f"--gpu-architecture={target}", *_OPTIONS)]
+    program = _checked(*nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], []))
+
+    def output(kind: str) -> bytes:
+        content = b" " * _checked(*getattr(nvrtc, f"nvrtcGet{kind}Size")(program))
+        _checked(*getattr(nvrtc, f"nvrtcGet{kind}")(program, content))
+        return bytes(content)
+
+    try:
+        if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
+            log = output("ProgramLog").decode(errors="replace")[:2000]
+            raise Error(f"NVRTC refused a kernel. Please report it with `primforge info`.\n{log}")
+        return output("CUBIN" if target.startswith("sm_") else "PTX")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def image(text: str, target: str) -> bytes:
+    """What the driver loads."""
+    return compiled((_nvrtc()[1], target, _OPTIONS, text), lambda: translate(text, target))
+
+
+def major_version() -> int:
+    return _nvrtc()[1][0]

@@ -1,0 +1,261 @@
+"""One NVIDIA GPU, in the primary context, which PyTorch, CuPy and JAX use too."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from primforge.core.errors import EngineUnavailable, Error, OutOfMemory
+from primforge.ir.capabilities import GpuCapabilities
+from primforge.ir.launch import Declined, LibraryProduct
+from primforge.targets.c_emitter import Source
+from primforge.targets.cuda import compiler, cublaslt
+from primforge.targets.device import Block, Buffer, Device, HostBytes, Launcher, Queue
+
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100
+_OLDEST_DRIVER = 12000
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_NON_BLOCKING, _WITHOUT_TIMING = 1, 2
+_STATIC_SHARED_BYTES = 48 << 10
+
+
+class _LaunchConfiguration(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+def _checked(status: Any, *values: Any) -> Any:
+    if int(status) == _OUT_OF_MEMORY:
+        raise OutOfMemory("The GPU is out of memory. Free some tensors, or work on smaller ones.")
+    if int(status):
+        name = _driver().CUresult(int(status)).name
+        raise Error(
+            f"The CUDA driver failed with {name}. Check the streams and pointers that were passed; "
+            "the fault may also lie in earlier work on this GPU."
+        )
+    return values[0] if values else None
+
+
+@functools.cache
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise EngineUnavailable(f"cuda-bindings is missing. {compiler.INSTALL}") from None
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError):
+        raise EngineUnavailable(
+            "NVIDIA's driver (libcuda) is missing. Install it or, in a container, pass the GPU in."
+        ) from None
+    if int(status) == _NO_DEVICE:
+        raise EngineUnavailable(
+            "the driver finds no GPU. Check nvidia-smi, and CUDA_VISIBLE_DEVICES if it is set."
+        )
+    if int(status):
+        raise EngineUnavailable(
+            f"the driver did not start ({status.name}). Check nvidia-smi. A process that was "
+            "forked after CUDA was used cannot use it: start it with multiprocessing's 'spawn'."
+        )
+    return driver
+
+
+def device_count() -> int:
+    return int(_checked(*_driver().cuDeviceGetCount()))
+
+
+class _Code:
+    def __init__(self, device: CudaDevice, module: Any, function: int, threads: int) -> None:
+        self._device, self._module = device, module
+        self.function, self.threads = ctypes.c_void_p(function), threads
+
+    def __del__(self) -> None:
+        # The kernel may still be running, so the next compilation does the unloading.
+        self._device.unused_modules.append(self._module)
+
+
+class _OwnedStream:
+    def __init__(self, device: CudaDevice, handle: int) -> None:
+        self._device, self._handle = device, handle
+
+    def __del__(self) -> None:
+        self._device.unused_streams.append(self._handle)
+
+
+class CudaDevice(Device):
+    dialect, has_library = compiler.DIALECT, True
+
+    def __init__(self, ordinal: int) -> None:
+        self._driver = driver = _driver()
+        self.ordinal, device = ordinal, _checked(*driver.cuDeviceGet(ordinal))
+
+        def attribute(name: str) -> int:
+            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_checked(*driver.cuDeviceGetAttribute(key, device)))
+
+        version = _checked(*driver.cuDriverGetVersion())
+        if version < max(_OLDEST_DRIVER, 1000 * compiler.major_version()):
+            raise EngineUnavailable(
+                f"the driver is for CUDA {version // 1000}, and NVRTC for "
+                f"{compiler.major_version()}. Update the driver or, with one for CUDA 12, install "
+                "the [cuda12] extra instead."
+            )
+        major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self._target = compiler.target_for(10 * major + minor)
+        model = _checked(*driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+        super().__init__(f"cuda:{ordinal}", model, _checked(*driver.cuDeviceTotalMem(device)))
+        self.capabilities = GpuCapabilities(
+            attribute("MAX_THREADS_PER_BLOCK"),
+            _STATIC_SHARED_BYTES,
+            attribute("MULTIPROCESSOR_COUNT"),
+        )
+        self._context = _checked(*driver.cuDevicePrimaryCtxRetain(device))
+        # The bindings convert eleven arguments at each launch, which takes longer than the launch.
+        address = _checked(*driver.cuGetProcAddress(b"cuLaunchKernelEx", _OLDEST_DRIVER, 0))
+        self._launch = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)(int(address))
+        self.default_queue = Queue(0, 0, owner=True)
+        self.unused_modules: list[Any] = []
+        self.unused_streams: list[int] = []
+        self._library: cublaslt.Library | Declined | None = None
+
+    def __enter__(self) -> Any:
+        """Make our context current, and afterwards leave the thread with the one that it had."""
+        self.check_process()
+        _checked(*self._driver.cuCtxPushCurrent(self._context))
+        return self._driver
+
+    def __exit__(self, *_: object) -> None:
+        self._driver.cuCtxPopCurrent()
+
+    def adopted_queue(self, handle: int, owner: object) -> Queue:
+        if handle in (0, _LEGACY_STREAM):
+            return self.default_queue
+        return Queue(handle, handle, None if handle == _PER_THREAD_STREAM else owner)
+
+    def new_queue(self) -> Queue:
+        with self as driver:
+            while self.unused_streams:
+                driver.cuStreamDestroy(self.unused_streams.pop())
+            handle = int(_checked(*driver.cuStreamCreate(_NON_BLOCKING)))
+        return Queue(handle, handle, _OwnedStream(self, handle))
+
+    def buffer(self, handle: Any, nbytes: int, queue: Queue, owner: object = None) -> Buffer:
+        return Buffer(Block(self, handle, 0, queue, owner), handle, nbytes)
+
+    def reserve(self, size: int) -> int | None:
+        with self as driver:
+            status, pointer = driver.cuMemAlloc(size)
+        return None if int(status) == _OUT_OF_MEMORY else int(_checked(status, pointer))
+
+    def release(self, handle: int) -> None:
+        with self as driver:
+            _checked(*driver.cuMemFree(handle))
+
+    def order(self, before: Queue, after: Queue) -> None:
+        if before.owner is None:  # It may be gone, and the driver would follow its handle.
+            self.synchronize()
+            return
+        with self as driver:
+            event = _checked(*driver.cuEventCreate(_WITHOUT_TIMING))
+            try:
+                _checked(*driver.cuEventRecord(event, before.handle))
+                _checked(*driver.cuStreamWaitEvent(after.handle, event, 0))
+            finally:
+                driver.cuEventDestroy(event)
+
+    def wait(self, queue: Queue) -> None:
+        with self as driver:
+            _checked(*driver.cuStreamSynchronize(queue.handle))
+
+    def synchronize(self) -> None:
+        with self as driver:
+            _checked(*driver.cuCtxSynchronize())
+
+    def upload(self, buffer: Buffer, host: HostBytes, queue: Queue) -> None:
+        if host.size:
+            with self as driver:
+                copy = driver.cuMemcpyHtoDAsync
+                _checked(*copy(buffer.address, host.ctypes.data, host.size, queue.handle))
+            self.wait(queue)
+
+    def download(self, host: HostBytes, buffer: Buffer, queue: Queue) -> None:
+        if host.size:
+            with self as driver:
+                copy = driver.cuMemcpyDtoHAsync
+                _checked(*copy(host.ctypes.data, buffer.address, host.size, queue.handle))
+        self.wait(queue)
+
+    def zero(self, buffer: Buffer, queue: Queue) -> None:
+        if buffer.nbytes:
+            with self as driver:
+                _checked(*driver.cuMemsetD8Async(buffer.address, 0, buffer.nbytes, queue.handle))
+
+    def compile(self, source: Source, threads: int) -> _Code:
+        image = compiler.image(source.text, self._target)
+        with self as driver:
+            unused, self.unused_modules = self.unused_modules, []
+            if unused:
+                self.synchronize()
+            for module in unused:
+                driver.cuModuleUnload(module)
+            module = _checked(*driver.cuModuleLoadData(image))
+            function = _checked(*driver.cuModuleGetFunction(module, source.name.encode()))
+        return _Code(self, module, int(function), threads)
+
+    def assembly(self, source: Source) -> str:
+        text = compiler.translate(source.text, self._target.replace("sm_", "compute_"))
+        return text.rstrip(b"\0").decode()
+
+    def launcher(
+        self,
+        code: _Code,
+        words: bytes | Buffer,
+        buffers: Sequence[Buffer],
+        groups: int,
+        queue: Queue,
+    ) -> Launcher:
+        value = words if isinstance(words, bytes) else words.address.to_bytes(8, "little")
+        configuration = _LaunchConfiguration((groups, 1, 1), (code.threads, 1, 1), 0, queue.handle)
+        parameters = (ctypes.c_char_p * 1)(value)
+        start = functools.partial(
+            self._launch, ctypes.byref(configuration), code.function, parameters, None
+        )
+
+        def launch() -> None:
+            # Usually our context is current already, and asking would cost more than trying.
+            if start():
+                with self:
+                    _checked(start())
+
+        return launch
+
+    def library_workspace(self, product: LibraryProduct) -> int | Declined:
+        with self:
+            self._library = self._library or cublaslt.open_library()
+            if isinstance(self._library, Declined):
+                return self._library
+            choice = self._library.choice(product)
+        return choice if isinstance(choice, Declined) else choice.workspace_bytes
+
+    def library_launcher(
+        self, product: LibraryProduct, addresses: dict[Hashable, int], queue: Queue
+    ) -> Launcher:
+        assert isinstance(self._library, cublaslt.Library)
+        with self:
+            start = self._library.launcher(product, addresses, queue.handle)
+
+        def launch() -> None:
+            with self:
+                start()
+
+        return launch

@@ -1,0 +1,229 @@
+"""What the CUDA and OpenCL runtimes have in common: queues, memory, and the pool behind it.
+
+Work is asynchronous, so a block of memory remembers the queue that used it last. Another queue
+waits for that one before it uses the block, and the pool hands a freed block only to that queue.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from primforge.core import system
+from primforge.core.errors import EngineUnavailable, OutOfMemory, Unsupported
+from primforge.ir.capabilities import GpuCapabilities
+from primforge.ir.launch import Declined, LibraryProduct
+from primforge.targets.c_emitter import Dialect, Source
+
+HostBytes = np.ndarray[Any, np.dtype[Any]]
+Launcher = Callable[[], object]
+
+_SMALLEST_BLOCK = 512
+
+
+class Queue(NamedTuple):
+    key: int
+    """Equal for two references to one queue."""
+    handle: Any
+    owner: object = None
+    """What keeps the queue alive. Without one, its maker may destroy it after any call."""
+
+
+class Block:
+    """One allocation: ours, or part of another library's that `owner` keeps alive."""
+
+    __slots__ = ("base", "device", "handle", "is_shared", "owner", "pooled_bytes", "queue")
+
+    def __init__(
+        self, device: Device, handle: Any, base: int, queue: Queue | None, owner: object = None
+    ) -> None:
+        self.device, self.handle, self.queue, self.owner = device, handle, queue, owner
+        self.base = base
+        """Added to an address, it gives a number that is unique among all of the device's bytes."""
+        self.pooled_bytes = 0
+        self.is_shared = False
+        """It is used on queues that we do not hear of."""
+
+    def __del__(self) -> None:
+        # The collector runs anywhere, even while a graph is captured, so this calls no driver.
+        if self.pooled_bytes:
+            queue = None if self.is_shared else self.queue
+            self.device.pool.returned.append((queue, self.pooled_bytes, self.handle))
+
+
+class Buffer(NamedTuple):
+    """A run of bytes on a device."""
+
+    block: Block
+    address: int
+    """A pointer on CUDA, and an offset into the block on OpenCL."""
+    nbytes: int
+    writeable: bool = True
+
+    def part(self, first: int, nbytes: int) -> Buffer:
+        return Buffer(self.block, self.address + first, nbytes, self.writeable)
+
+
+class Pool:
+    """Asking the driver for memory takes longer than most kernels, and freeing waits for them."""
+
+    def __init__(self, device: Device, most_spare_bytes: int) -> None:
+        self.returned: collections.deque[tuple[Queue | None, int, Any]] = collections.deque()
+        self._device, self._most_spare_bytes = weakref.proxy(device), most_spare_bytes
+        self._spare: dict[Hashable, list[tuple[Queue | None, Any]]] = {}
+        self._spare_bytes, self._lock = 0, threading.Lock()
+
+    def take(self, size: int, queue: Queue) -> Any:
+        with self._lock:
+            while self.returned:
+                last, nbytes, handle = self.returned.popleft()
+                # The queue is kept too, so that no new one can take its key meanwhile.
+                self._spare.setdefault((last and last.key, nbytes), []).append((last, handle))
+                self._spare_bytes += nbytes
+            if spare := self._spare.get((queue.key, size)):
+                self._spare_bytes -= size
+                return spare.pop()[1]
+            if self._spare_bytes > self._most_spare_bytes:
+                self._release()
+            handle = self._device.reserve(size)
+            if handle is None and self._spare_bytes:
+                self._release()
+                handle = self._device.reserve(size)
+            return handle
+
+    def _release(self) -> None:
+        self._device.synchronize()
+        spare, self._spare, self._spare_bytes = self._spare, {}, 0
+        for entries in spare.values():
+            for _, handle in entries:
+                self._device.release(handle)
+
+
+_devices: weakref.WeakSet[Device] = weakref.WeakSet()
+
+
+def _disown_devices() -> None:
+    for device in _devices:
+        device.is_inherited = True
+
+
+system.around_fork(in_child=_disown_devices)
+
+
+class Device:
+    """One device in one context. A subclass fills in the attributes and the driver's calls."""
+
+    capabilities: GpuCapabilities
+    dialect: Dialect
+    default_queue: Queue
+    has_double = True
+    has_library = False
+
+    def __init__(self, name: str, model: str, memory_bytes: int) -> None:
+        self.name, self.model, self.memory_bytes = name, model, memory_bytes
+        self.pool, self.is_inherited = Pool(self, memory_bytes // 8), False
+        _devices.add(self)
+
+    def check_process(self) -> None:
+        if self.is_inherited:
+            raise EngineUnavailable(
+                f"engine is {self.name!r}, which was opened before this process was forked, and no "
+                "driver survives that. Start workers with multiprocessing's 'spawn'."
+            )
+
+    def allocate(self, nbytes: int, queue: Queue) -> Buffer:
+        """Memory for work on this queue. Its contents are whatever they were."""
+        self.check_process()
+        # Eight sizes to each doubling waste little, and let similar requests share blocks.
+        step = max(_SMALLEST_BLOCK, 1 << max(nbytes.bit_length() - 4, 0))
+        size = max(1, -(-nbytes // step)) * step
+        handle = self.pool.take(size, queue) if nbytes <= self.memory_bytes else None
+        if handle is None:
+            raise OutOfMemory(
+                f"Could not allocate {nbytes:,} bytes on {self.name}, which has "
+                f"{self.memory_bytes:,} in all. Free some tensors, or work on smaller ones."
+            )
+        buffer = self.buffer(handle, nbytes, queue)
+        buffer.block.pooled_bytes = size
+        return buffer
+
+    def claim(self, buffers: Iterable[Buffer], queue: Queue) -> None:
+        """Make `queue` wait for what other queues have been given to do with these."""
+        self.check_process()
+        others = {}
+        for buffer in buffers:
+            last = buffer.block.queue
+            if last is not None and last.key != queue.key:
+                others[last.key] = last
+            buffer.block.queue = queue
+        for other in others.values():
+            self.order(other, queue)
+
+    def load(self, source: Source, threads: int) -> Any:
+        if source.uses_double and not self.has_double:
+            raise Unsupported(
+                f"engine is {self.name!r} ({self.model}), which has no f64, and this call computes "
+                "in it. Use f32 tensors and results, or another engine."
+            )
+        self.check_process()
+        return self.compile(source, threads)
+
+    def buffer(self, handle: Any, nbytes: int, queue: Queue, owner: object = None) -> Buffer:
+        """The start of native memory, which `queue` used last."""
+        raise NotImplementedError
+
+    def reserve(self, size: int) -> Any:
+        """The handle of new memory; None if there is not enough."""
+        raise NotImplementedError
+
+    def release(self, handle: Any) -> None:
+        raise NotImplementedError
+
+    def new_queue(self) -> Queue:
+        raise NotImplementedError
+
+    def order(self, before: Queue, after: Queue) -> None:
+        """What `after` gets from now on waits for what `before` has got so far."""
+        raise NotImplementedError
+
+    def wait(self, queue: Queue) -> None:
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        """Wait for every queue."""
+        raise NotImplementedError
+
+    def upload(self, buffer: Buffer, host: HostBytes, queue: Queue) -> None:
+        """It returns when the bytes have arrived. So does `download`."""
+        raise NotImplementedError
+
+    def download(self, host: HostBytes, buffer: Buffer, queue: Queue) -> None:
+        raise NotImplementedError
+
+    def zero(self, buffer: Buffer, queue: Queue) -> None:
+        raise NotImplementedError
+
+    def compile(self, source: Source, threads: int) -> Any:
+        raise NotImplementedError
+
+    def assembly(self, source: Source) -> str:
+        raise NotImplementedError
+
+    def launcher(
+        self, code: Any, words: bytes | Buffer, buffers: Sequence[Buffer], groups: int, queue: Queue
+    ) -> Launcher:
+        """What runs a kernel once. It does not keep the buffers alive."""
+        raise NotImplementedError
+
+    def library_workspace(self, product: LibraryProduct) -> int | Declined:
+        raise NotImplementedError
+
+    def library_launcher(
+        self, product: LibraryProduct, addresses: dict[Hashable, int], queue: Queue
+    ) -> Launcher:
+        raise NotImplementedError

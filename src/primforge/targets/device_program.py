@@ -1,0 +1,113 @@
+"""A schedule with its kernels compiled for a device, ready to be given its buffers."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from primforge.core.cache import BoundedCache
+from primforge.core.dtypes import DType
+from primforge.core.errors import OutOfMemory
+from primforge.ir.launch import Address, Launch, LibraryProduct, Schedule
+from primforge.targets.c_emitter import emit
+from primforge.targets.device import Buffer, Device, Launcher, Queue
+from primforge.targets.words import word_of
+
+_SCRATCH = -1
+_SCRATCH_ALIGNMENT = 256
+_MOST_GROUPS = (1 << 31) - 1
+
+
+class _Compiled(NamedTuple):
+    code: Any
+    arguments: tuple[tuple[Hashable, DType], ...]
+    words_in_memory: bool
+
+
+class _Step(NamedTuple):
+    kernel: _Compiled | LibraryProduct
+    words: array[int]
+    pointers: list[tuple[Any, int, int]]
+    """For each: its word (or its name, for a library), its buffer, and the offset into that."""
+    groups: int
+    words_offset: int
+    """Into scratch, for arguments that are too many to be parameters."""
+
+
+_kernels: BoundedCache[_Compiled] = BoundedCache(1024)
+
+
+def _compiled(launch: Launch, device: Device) -> _Compiled:
+    key = (launch.generate, launch.recipe, device)
+    found = _kernels.get(key)
+    if found is None:
+        kernel = launch.generate(launch.recipe, device.capabilities)
+        source = emit(kernel, device.dialect)
+        arguments = tuple((name, value.dtype) for name, value in kernel.arguments.items())
+        code = device.load(source, kernel.threads)
+        found = _kernels.put(key, _Compiled(code, arguments, source.words_in_memory))
+    return found
+
+
+class DeviceProgram:
+    def __init__(self, schedule: Schedule, buffers: Mapping[str, int], device: Device) -> None:
+        """`buffers` says where each comes among those of a call."""
+        self._device, self.scratch_bytes = device, 0
+        self._places = {name: (number, 0) for name, number in buffers.items()}
+        for name, size in schedule.temporaries.items():
+            self._places[name] = _SCRATCH, self._reserve(size)
+        self._steps = [self._step(launch) for launch in schedule.launches]
+
+    def _reserve(self, size: int) -> int:
+        offset = self.scratch_bytes
+        self.scratch_bytes += -(-max(size, 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return offset
+
+    def _pointer(self, key: Hashable, address: Address) -> tuple[Any, int, int]:
+        number, start = self._places[address.buffer]
+        return key, number, start + address.byte_offset
+
+    def _step(self, launch: Launch) -> _Step:
+        words, given = array("q"), launch.arguments
+        if isinstance(launch.recipe, LibraryProduct):
+            named = [self._pointer(key, at) for key, at in given.items() if isinstance(at, Address)]
+            return _Step(launch.recipe, words, named, 0, 0)
+        if launch.tasks > _MOST_GROUPS:
+            raise OutOfMemory(
+                "The work is more than a device can start at once. Split the tensors."
+            )
+        kernel, pointers = _compiled(launch, self._device), []
+        for key, dtype in kernel.arguments:
+            if isinstance(value := given[key], Address):
+                pointers.append(self._pointer(len(words), value))
+            words.append(0 if isinstance(value, Address) else word_of(value, dtype))
+        offset = self._reserve(8 * len(words)) if kernel.words_in_memory else 0
+        return _Step(kernel, words, pointers, launch.tasks, offset)
+
+    def launchers(self, buffers: Sequence[Buffer], queue: Queue) -> list[Launcher]:
+        """If there are `scratch_bytes`, the last buffer holds them."""
+        device, found = self._device, []
+        for kernel, template, pointers, groups, words_offset in self._steps:
+            if isinstance(kernel, LibraryProduct):
+                named = {key: buffers[number].address + offset for key, number, offset in pointers}
+                found.append(device.library_launcher(kernel, named, queue))
+                continue
+            words, used = template[:], [buffers[number] for _, number, _ in pointers]
+            for (place, _, offset), buffer in zip(pointers, used, strict=True):
+                words[place] = buffer.address + offset
+            passed: bytes | Buffer = words.tobytes()
+            if kernel.words_in_memory:
+                passed = buffers[_SCRATCH].part(words_offset, 8 * len(words))
+                device.upload(passed, np.frombuffer(words, np.uint8), queue)
+            found.append(device.launcher(kernel.code, passed, used, groups, queue))
+        return found
+
+
+def source(launch: Launch, device: Device, *, assembly: bool) -> str:
+    if isinstance(launch.recipe, LibraryProduct):
+        return f"// The vendor's library computes {launch.detail}.\n"
+    text = emit(launch.generate(launch.recipe, device.capabilities), device.dialect)
+    return device.assembly(text) if assembly else text.text

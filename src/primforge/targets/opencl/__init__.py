@@ -1,0 +1,1 @@
+"""Any device with OpenCL 1.2, through pyopencl."""

@@ -1,0 +1,83 @@
+"""NVRTC compiles the CUDA text of every schedule, which needs no GPU. No kernel may spill."""
+
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import primforge as pf
+from primforge.api import engines
+from primforge.ir.capabilities import GpuCapabilities
+from primforge.targets.cuda import compiler
+from primforge.targets.device import Device, Queue
+from tests.support.strategies import EVERY_TYPE
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+
+class CompilingOnly(Device):
+    """It has no memory, so only primitives without constants can be made for it."""
+
+    dialect, default_queue = compiler.DIALECT, Queue(0, 0)
+    capabilities = GpuCapabilities(1024, 48 << 10, 80)
+
+    def __init__(self, architecture):
+        super().__init__("cuda:0", "nothing", 0)
+        self.target, self.texts = f"sm_{architecture}", []
+
+    def compile(self, source, threads):
+        assert compiler.translate(source.text, self.target).startswith(b"\x7fELF")
+        self.texts.append(self.assembly(source))
+
+    def assembly(self, source):
+        return compiler.translate(source.text, self.target.replace("sm", "compute")).decode()
+
+
+@pytest.fixture(params=[70, 90])
+def compiling(request):
+    if request.param == 70 and compiler.major_version() > 12:
+        with pytest.raises(pf.EngineUnavailable, match=r"\[cuda12\]"):
+            compiler.target_for(70)
+        return CompilingOnly(75)
+    return CompilingOnly(request.param)
+
+
+def of(*shape, dtype="f32", layout=None):
+    return pf.Desc(shape, dtype, layout)
+
+
+GELU = [pf.post.eltwise("gelu_erf")]
+PRIMITIVES = {
+    "map": lambda **on: pf.Eltwise(of(4097, 333, dtype="bf16"), "gelu_erf", **on),
+    "transposing_map": lambda **on: pf.Reorder(of(8, 64, 56, 56), dtype="s8", layout="nhwc", **on),
+    "reduce_along": lambda **on: pf.Softmax(of(4096, 1024, dtype="f16"), **on),
+    "reduce_across": lambda **on: pf.Reduction(of(99_999, 77, dtype="f64"), "sum", 0, **on),
+    "tiled_product": lambda **on: pf.Matmul(of(4096, 512), of(512, 4096), post_ops=GELU, **on),
+}
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_a_schedule_compiles_and_keeps_its_values_in_registers(compiling, name):
+    primitive = PRIMITIVES[name](engine=engines.engine_of(compiling))
+    assert primitive.implementation == f"cuda:0:{name}"
+    assert compiling.texts
+    assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
+
+
+def test_every_type_converts(compiling):
+    engine = engines.engine_of(compiling)
+    for source, result in zip(EVERY_TYPE, np.roll(EVERY_TYPE, 7).tolist(), strict=True):
+        pf.Reorder(of(640, dtype=source), dtype=result, engine=engine)
+    assert len(compiling.texts) == len(EVERY_TYPE)
+
+
+def test_a_sparse_product_compiles(compiling):
+    with mock.patch.object(compiling, "allocate", side_effect=AssertionError):
+        sparse = pf.Desc.csr((500, 400), "bf16", 3000)
+        primitive = pf.Matmul(sparse, of(400, 8, dtype="bf16"), engine=engines.engine_of(compiling))
+    assert "ld.global" in primitive.source("assembly")
+
+
+def test_a_newer_gpu_gets_ptx():
+    assert compiler.target_for(9990).startswith("compute_")
