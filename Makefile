@@ -2,6 +2,7 @@
 #
 #   make demo   a pretrained model on our kernels; ARGS='"a query" --sentence "a sentence"'
 #   make test   the tests; ARGS goes to pytest
+#   make test-engine ENGINE=cuda   the tests of results, with every call on cuda or opencl
 #   make lint   style, types and import layers
 #   make race   the race against oneDNN; ARGS goes to benchmarks/race.py
 #   make chart  draw docs/race.svg from the last race, or from the files in RESULTS
@@ -12,9 +13,12 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$name && exit; done; echo python3)
 ONEDNN_LIBRARY ?= $(CURDIR)/.onednn/lib/libdnnl.so
 ONEDNN_PACKAGE := onednn=3.13.4=omp*
+ENGINE ?= cuda
+RESULT_TESTS := reorder matmul sparse_matmul reduction softmax layer_norm eltwise binary \
+	concat_sum post_ops known_answers
 RESULTS ?= build/race.json
 
-.PHONY: help demo test lint race onednn chart clean
+.PHONY: help demo test test-engine lint race onednn chart clean
 .PRECIOUS: .venv-%/ready
 
 help:
@@ -25,6 +29,11 @@ demo: .venv-demo/ready
 
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+
+test-engine: .venv-test/ready
+	.venv-test/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(ENGINE)]'
+	PRIMFORGE_TEST_ENGINE=$(ENGINE) PRIMFORGE_TEST_REQUIRE=$(ENGINE) .venv-test/bin/python \
+		-m pytest --numprocesses=auto --dist=worksteal $(RESULT_TESTS:%=tests/test_%.py) $(ARGS)
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .

@@ -13,6 +13,7 @@ import argparse
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -121,6 +122,7 @@ def main() -> int:
         parser.error(f"there is no suite {min(unknown)!r}")
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.manual_seed(0)
+    warnings.filterwarnings("ignore", "Sparse")
     bandwidth, verdicts = copy_bandwidth(), {}
     card = torch.cuda.get_device_name()
     print(f"{card}, PyTorch {torch.__version__}, a copy moves {bandwidth / 1e9:.0f} GB/s")

@@ -4,7 +4,8 @@ PRIMFORGE_TEST_EXAMPLES multiplies the number of generated cases (0.1 under an e
 long hunt), and PRIMFORGE_TEST_SEED picks other cases than the usual ones. With
 `--hypothesis-profile unshrunk` a failing case is shown as found, without the compiling that
 shrinking it takes. PRIMFORGE_TEST_ENGINE=cuda or opencl sends there every call that would run on
-the CPU, which is for the files that test results: `make test-engine` names them.
+the CPU, which is for the files that test results: `make test-engine` names them. A test of an
+engine that is missing is skipped, unless PRIMFORGE_TEST_REQUIRE lists it.
 """
 
 import atexit

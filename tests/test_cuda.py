@@ -34,7 +34,10 @@ def test_pytorch_tensors_are_used_in_place(torch, dtype):
 def test_work_is_ordered_on_pytorch_s_current_stream_and_does_not_wait(torch):
     x, side = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
     add = pf.Binary(pf.Desc.of(x), 1.0, "add", engine="cuda")
-    add(x)
+    with torch.cuda.stream(side):  # Loading a kernel, or growing a pool, would wait.
+        torch.cuda._sleep(1)
+        x += 0
+        add(x)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(500_000_000)

@@ -1,5 +1,6 @@
 """NVRTC compiles the CUDA text of every schedule, which needs no GPU. No kernel may spill."""
 
+import os
 import re
 from unittest import mock
 
@@ -8,22 +9,27 @@ import pytest
 
 import primforge as pf
 from primforge.api import engines
-from primforge.ir.capabilities import GpuCapabilities
 from primforge.targets.cuda import compiler
 from primforge.targets.device import Device, Queue
 from tests.support.strategies import EVERY_TYPE
 
-pytest.importorskip("cuda.bindings.nvrtc")
+if wanted := os.environ.get("PRIMFORGE_TEST_NVRTC"):
+    assert compiler.major_version() == int(wanted)
+else:
+    try:
+        compiler.major_version()
+    except pf.EngineUnavailable as reason:
+        pytest.skip(str(reason), allow_module_level=True)
 
 
 class CompilingOnly(Device):
     """It has no memory, so only primitives without constants can be made for it."""
 
     dialect, default_queue = compiler.DIALECT, Queue(0, 0)
-    capabilities = GpuCapabilities(1024, 48 << 10, 80)
 
     def __init__(self, architecture):
         super().__init__("cuda:0", "nothing", 0)
+        self.capabilities = compiler.capabilities(architecture, 132)
         self.target, self.texts = f"sm_{architecture}", []
 
     def compile(self, source, threads):

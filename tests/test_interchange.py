@@ -167,7 +167,7 @@ def test_the_corners_of_dlpack():
     assert ingest(Producer(nibbles, bits=4), "src").dtype is S4
     assert ingest(Producer(nibbles, bits=4, flags=4), "src").dtype is unpacked(S4)
     with pytest.raises(pf.EngineUnavailable, match=r"^src"):
-        ingest(Producer(X, device_type=2), "src")
+        ingest(Producer(X, device_type=10), "src")
 
 
 def test_a_producers_memory_is_released_with_ours():

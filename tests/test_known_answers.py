@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import primforge as pf
-from tests.support.compare import assert_same, sample, threads
+from tests.support.compare import ENGINE, assert_same, sample, threads
 
 INF, NAN = np.inf, np.nan
 
@@ -266,6 +266,7 @@ def multiply():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.skipif(ENGINE != "cpu", reason="no GPU driver survives a fork")
 def test_parent_and_child_both_compute_after_a_fork():
     with threads(2):
         multiply()

@@ -9,16 +9,16 @@ import primforge as pf
 from primforge.bench import reference
 from primforge.core.dtypes import DTYPES
 from primforge.ops.sparse_matmul import LONGEST_SEGMENT
-from tests.support.compare import assert_same, fenced, sample, threads
+from tests.support.compare import ENGINE, assert_same, fenced, sample, threads
 
 every_side = pytest.mark.parametrize("side", ["src", "weights"])
 LENGTHS = [3, 0, 1, LONGEST_SEGMENT, 0, LONGEST_SEGMENT + 1, 7, 3 * LONGEST_SEGMENT + 5, 2]
 DEPTH = 24
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture(params=[ENGINE])
 def engine(request):
-    """Every test in this file runs on each engine that is named here."""
+    """Every test in this file runs on the engine that PRIMFORGE_TEST_ENGINE names."""
     return request.param
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -43,5 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = " ".join(str(error).splitlines()) or "out of memory"
         print(f"primforge {options.command}: error: {message}", file=sys.stderr)
         return 2 if isinstance(error, pf.InvalidArgument) else 1
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     except KeyboardInterrupt:
         return _INTERRUPTED

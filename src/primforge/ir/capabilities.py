@@ -37,3 +37,6 @@ class GpuCapabilities:
     shared_bytes: int
     processors: int
     """How many groups run at once, at the least."""
+    exchanging_threads: int = 1
+    """How many neighbours run in step, and can read each other's registers."""
+    converts_bfloat: bool = False

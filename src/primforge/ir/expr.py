@@ -261,6 +261,11 @@ def narrow_to_half(x: Expr) -> Expr:
     return node("narrow_to_half", U16, x)
 
 
+def narrow_to_bfloat(x: Expr) -> Expr:
+    """An f32 rounded to bf16, as a u16. Only for targets that say `converts_bfloat`."""
+    return node("narrow_to_bfloat", U16, x)
+
+
 def walk(roots: Iterable[Expr], skipped: Iterable[Expr] = ()) -> list[Expr]:
     """Every node once, arguments before their users, without entering those that are `skipped`."""
     ordered: list[Expr] = []

@@ -55,6 +55,12 @@ class Share(NamedTuple):
     size: int
 
 
+class Exchange(NamedTuple):
+    result: Expr
+    value: Expr
+    distance: int
+
+
 class Barrier:
     pass
 
@@ -114,6 +120,7 @@ Statement: TypeAlias = (
     | Atomic
     | Argument
     | Share
+    | Exchange
     | Barrier
 )
 
@@ -282,6 +289,12 @@ class GroupKernel(NamedArguments):
         """Memory that the threads of a group have in common."""
         result = self.symbol(POINTER)
         self.prologue.append(Share(result, size))
+        return result
+
+    def exchange(self, value: Expr, distance: int) -> Expr:
+        """`value` of the thread whose number differs in this bit. Both must get here."""
+        result = self.symbol(value.dtype, value.lanes)
+        self.add(Exchange(result, value, distance))
         return result
 
     def barrier(self) -> None:

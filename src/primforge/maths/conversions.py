@@ -181,7 +181,8 @@ def _encode_float(value: Expr, dtype: DType, converts_half: bool) -> Expr:
     is_nan, bits = value != value, value.bitcast(U32)
     if _is_prefix_of(dtype, F32):
         dropped = 32 - dtype.bits
-        rounded = bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)
+        half = constant(1 << dropped - 1, U32)
+        rounded = bits + where(bits & 1 << dropped != 0, half, half - 1)
         return (where(is_nan, _SINGLE_NAN, rounded) >> dropped).cast(storage_type(dtype))
     if dtype.mantissa_bits:
         code = _nearest_code(abs(value), dtype) | (bits >> 32 - dtype.bits & 1 << dtype.bits - 1)

@@ -170,7 +170,7 @@ class _Emitter:
                 return f"{texts[0]} + (s64){texts[1]} * {value.attribute.bits // 8}"
             case "round_to_integer":
                 return f"({target.name})rint{suffix}({texts[0]})"
-            case "widen_half" | "narrow_to_half":
+            case "widen_half" | "narrow_to_half" | "narrow_to_bfloat":
                 return f"{operation}({texts[0]})"
         raise AssertionError(f"no C for {value}")
 
@@ -292,6 +292,9 @@ class _Emitter:
                     self.names[result] = self.load(result, address, mask)
                 case ir.Store(address, value, mask):
                     self.store(address, value, mask)
+                case ir.Exchange(result, value, distance):
+                    texts = [f"exchange({each}, {distance})" for each in self.lanes(value)]
+                    self.names[result] = [self.declare(value.dtype.name, each) for each in texts]
                 case ir.Barrier():
                     self.write(self.dialect.barrier)
                 case ir.Branch(condition, then, otherwise):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from primforge.core.dtypes import BF16
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr
 from primforge.maths.conversions import value_type
@@ -28,10 +29,11 @@ def vector_widths(
     bits = max(weight.widest_bits, *(value_type(pattern.dtype).bits for pattern in patterns))
     lanes = cpu.vector_bytes * 8 // bits
     if any(pattern.steps[axis] == "any" for pattern in patterns):
-        return (
-            min(lanes, 16),
-        )  # Gathering takes an instruction a lane, so there is no latency to hide.
+        # Gathering takes an instruction a lane, so there is no latency to hide.
+        return (min(lanes, 16),)
     registers = 4 if weight.operations <= cpu.registers * 3 else 2 if weight.operations < 150 else 1
+    if cpu.vector_bytes == 64 and patterns[0].dtype is BF16:
+        registers = min(registers, 2)  # Rounding takes two masks a register, and there are seven.
     return tuple(dict.fromkeys((min(lanes * registers, max(lanes, 128)), lanes)))
 
 

@@ -161,6 +161,21 @@ class Operands(OperandsBase[Span]):
                     name, place, kernel.load(advance(buffer, lane, value.dtype), value.dtype)
                 )
 
+    def encode(self, name: str, value: Expr) -> Expr:
+        encoded = super().encode(name, value)
+        if self.cpu.vector_bytes < 64 or encoded.lanes < 32 or encoded.operation != "cast":
+            return encoded
+        # One permutation of two registers takes their high halves, in place of shifts and packs.
+        (wide,) = encoded.arguments
+        if (encoded.dtype.bits, wide.dtype.bits, wide.operation) == (
+            16,
+            32,
+            "shift_right",
+        ) and wide.arguments[1].equals(16):
+            halves = reinterpret(wide.arguments[0], encoded.dtype)
+            return shuffle(halves, halves, range(1, halves.lanes, 2))
+        return encoded
+
     def hoist(
         self, values: Sequence[Expr], position: Position, axes: Sequence[int], span: Span = SINGLE
     ) -> Known:

@@ -34,7 +34,6 @@ from primforge.schedule.product import product_of
 _SWITCHED_OFF = Declined("PRIMFORGE_SCHEDULES is general")
 _THINNEST_TILE = 4
 
-# These decide where a sum is cut, so they are the same on every device.
 _ENOUGH_GROUPS = 4096
 _SMALLEST_PART = 1 << 14
 

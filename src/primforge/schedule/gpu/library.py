@@ -13,7 +13,7 @@ from typing import NamedTuple
 from primforge.core.dtypes import BF16, F16, F32, F64, S8, S32, DType
 from primforge.core.layout import Arrangement, Layout
 from primforge.ir.capabilities import GpuCapabilities
-from primforge.ir.expr import Expr, constant, substitute
+from primforge.ir.expr import Expr, constant, greater, substitute
 from primforge.ir.launch import Address, Declined, Launch, LibraryProduct, Matrices, Schedule
 from primforge.ir.stage import Access, Fold, FoldMaths, Packable, Write, operand
 from primforge.maths.conversions import value_type
@@ -27,14 +27,15 @@ _ACCUMULATORS = {F64: F64, F32: F32, F16: F32, BF16: F32, S8: S32}
 _FEWEST_PRODUCTS = 1 << 19
 """Below this our own kernel has finished before the library would have launched its."""
 _WORTH_COPYING = 1 << 26
+_LEAST_NANOSECONDS = 5000
 
 
 def packed_arrangement(
     shape: tuple[int, ...], role: Packable, dtype: DType, has_library: bool
 ) -> Arrangement:
-    """Tensor cores want the depth contiguous, and our own tiles the columns."""
+    """The library's fastest kernels want the depth contiguous, and our own the columns."""
     batch = [axis for axis in range(len(shape)) if axis != role.columns and axis not in role.depth]
-    by_depth = has_library and dtype in (F16, BF16, S8)
+    by_depth = has_library and dtype in _ACCUMULATORS
     return Arrangement(
         (*batch, role.columns, *role.depth) if by_depth else (*batch, *role.depth, role.columns)
     )
@@ -170,6 +171,13 @@ class _Planner:
         )
         return Address(access.buffer, offset) if fits else None
 
+    def rectified(self, name: str) -> Fold:
+        """ReLU commutes with rounding, so it can follow in place. The library's may drop a NaN."""
+        result = self.seen_along(name, self.product.axes[:-1])
+        value = greater(0, operand("result", value_type(result.dtype)))
+        maths = FoldMaths(writes=(Write("result", value),))
+        return Fold("relu, in place", result.layout.shape, {"result": result}, {}, maths)
+
     def epilogue(self, sums: Access) -> Fold:
         product, stage = self.product, self.product.stage
         axes = product.axes[:-1]
@@ -208,6 +216,9 @@ def library_product(
         return Declined("a side is not a batch of matrices with contiguous lines")
 
     (write, *others), after = maths.writes, []
+    inner = write.value.arguments[-1] if write.value.operation == "where" else write.value
+    if write.value is greater(0, inner):
+        write, after = write._replace(value=inner), [planner.rectified(write.name)]
     bias, result = planner.bias(write), None
     stores_it = accesses[write.name].dtype in ((dtype, accumulator) if dtype.is_float else (S32,))
     if stores_it and not others and (bias or write.value is maths.total):
@@ -230,7 +241,7 @@ def library_product(
         f"{columns.extent}), {dtype} to {result.matrices.dtype}{', with the bias' * bool(bias)}"
     )
     arguments = {**addresses, "bias": bias or result.address}
-    time = product_nanoseconds(product)
+    time = max(product_nanoseconds(product), _LEAST_NANOSECONDS)
     launch = Launch(
         "library_product", detail, _as_described, description, dict(arguments.items()), 1, time
     )

@@ -10,13 +10,11 @@ from primforge.ir.kernel import GroupKernel, lane_numbers
 from primforge.ir.launch import Launch
 from primforge.ir.stage import Write
 from primforge.schedule.blocks import ceiling
-from primforge.schedule.gpu.frame import Frame, Setting, group_kernel, unflatten
+from primforge.schedule.gpu.frame import VECTOR_BYTES, Frame, Setting, group_kernel, unflatten
 from primforge.schedule.gpu.operands import Lanes, Operands, Vectors, Visit
 from primforge.schedule.nest import idle_axis
 from primforge.schedule.patterns import Pattern
-from primforge.schedule.problem import Problem
-
-_WORTH_A_SECOND_LAUNCH = 1 << 16
+from primforge.schedule.problem import Problem, weigh
 
 
 class MapRecipe(NamedTuple):
@@ -34,13 +32,20 @@ def _generate(recipe: MapRecipe, gpu: GpuCapabilities) -> GroupKernel:
     kernel, lanes = group_kernel("map", recipe.threads, recipe.long), recipe.vectors.lanes
     rank, visits = len(recipe.patterns[0].steps), []
     first = (kernel.group * (recipe.threads * recipe.items) + kernel.thread) * lanes
+    operands, elements = Operands(kernel, gpu, recipe.patterns), kernel.argument("elements")
+    whole = elements & -lanes
     for item in range(recipe.items):
-        flat = first + kernel.argument("first") + item * recipe.threads * lanes
+        flat = first + item * recipe.threads * lanes
         each = flat + lane_numbers(lanes, kernel.index) if recipe.across_rows else flat
-        valid = flat < kernel.argument("stop")
+        valid = flat < whole
         span = Lanes(recipe.vectors, valid, flat if recipe.across_rows else None)
         visits.append(Visit(unflatten(kernel, "elements", each, rank), span, {}))
-    Operands(kernel, recipe.patterns).write_all(recipe.writes, visits)
+    operands.write_all(recipe.writes, visits)
+    if recipe.across_rows:
+        with kernel.when(kernel.group == 0):  # It also takes what is left after the last vector.
+            flat = whole + kernel.thread
+            position = unflatten(kernel, "elements", flat, rank)
+            operands.write(recipe.writes, position, Lanes(Vectors(0), flat < elements), {})
     return kernel
 
 
@@ -68,39 +73,35 @@ def general_map(problem: Problem, setting: Setting) -> list[Launch]:
     extents = [axis.extent for axis in axes]
     elements, last = frame.count("elements", extents), len(axes) - 1
 
-    def launches(vectors: Vectors, first: int, stop: int, across_rows: bool) -> list[Launch]:
-        items = 4 if vectors.lanes < 4 else 2
-        if elements < setting.gpu.processors * setting.threads * 16:
-            items = 1
-        recipe = MapRecipe(
-            stage.maths.writes, frame.patterns, setting.threads, frame.is_long(elements),
-            vectors, items, across_rows,
-        )  # fmt: skip
-        shares_bytes = any(
-            frame.bits(write.name) < 8 and write.name not in vectors.aligned
-            for write in recipe.writes
-        )
-        return [
-            Launch(
-                "map",
-                f"loops {tuple(extents)}, {items} x {vectors.lanes} elements a thread",
-                _generate,
-                recipe,
-                {**frame.arguments, "first": first, "stop": stop, "half": half},
-                ceiling(stop - first, setting.threads * items * vectors.lanes),
-                frame.nanoseconds() * (stop - first) / elements,
-            )
-            for half in range(1 + shares_bytes)
-            if first < stop
-        ]
-
     # An operand that must be gathered is read best by neighbouring threads, not lanes.
     gathered = [name for number, name in enumerate(names) if axes[-1].distance(number) > 1]
-    vectors = frame.vectors(last, names, max(1, 32 // frame.bits(names[0])) if gathered else 16)
-    is_narrow = frame.bits(names[0]) * vectors.lanes < 32
-    if elements >= _WORTH_A_SECOND_LAUNCH and (is_narrow or last == 0):
+    bits, across_rows = frame.bits(names[0]), False
+    vectors = frame.vectors(last, names, max(1, 32 // bits) if gathered else 16)
+    is_small = elements < setting.gpu.processors * setting.threads * 16
+    if not is_small and bits >= 8 and (bits * vectors.lanes < 32 or last == 0):
         dense = _dense_vectors(frame)
-        if dense.lanes > vectors.lanes:
-            whole = elements - elements % dense.lanes
-            return launches(dense, 0, whole, True) + launches(Vectors(last), whole, elements, False)
-    return launches(vectors, 0, elements, False)
+        across_rows = setting.threads >= dense.lanes > vectors.lanes
+        vectors = dense if across_rows else vectors
+    # One whole vector keeps memory busy, unless much arithmetic lies between a thread's loads.
+    is_light = weigh(*stage.maths.values()).operations * 32 <= 35 * max(map(frame.bits, names))
+    is_whole = vectors.lanes * max(map(frame.bits, names)) >= 8 * VECTOR_BYTES and not gathered
+    items = 1 if is_small or (is_whole and is_light) else 2 if gathered and vectors.lanes > 2 else 4
+    recipe = MapRecipe(
+        stage.maths.writes, frame.patterns, setting.threads, frame.is_long(elements),
+        vectors, items, across_rows,
+    )  # fmt: skip
+    shares_bytes = any(
+        frame.bits(write.name) < 8 and write.name not in vectors.aligned for write in recipe.writes
+    )
+    return [
+        Launch(
+            "map",
+            f"loops {tuple(extents)}, {items} x {vectors.lanes} elements a thread",
+            _generate,
+            recipe,
+            {**frame.arguments, "half": half},
+            ceiling(elements, setting.threads * items * vectors.lanes),
+            frame.nanoseconds(),
+        )
+        for half in range(1 + shares_bytes)
+    ]

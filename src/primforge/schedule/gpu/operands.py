@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from primforge.core.dtypes import POINTER, U8
-from primforge.ir.expr import Expr
+from primforge.core.dtypes import BF16, F32, POINTER, U8
+from primforge.ir.capabilities import GpuCapabilities
+from primforge.ir.expr import Expr, narrow_to_bfloat
 from primforge.ir.kernel import GroupKernel, advance, broadcast, lane_numbers, part, vector
 from primforge.ir.stage import Write
 from primforge.maths.conversions import storage_type
@@ -40,9 +41,27 @@ class Visit(NamedTuple):
     known: Known
 
 
+def _constant_apart(offset: Expr) -> tuple[Expr, int]:
+    """A constant that is added last becomes part of the instruction, and needs no register."""
+    if offset.is_constant:
+        return offset * 0, offset.attribute
+    if offset.operation != "add":
+        return offset, 0
+    (first, one), (second, other) = map(_constant_apart, offset.arguments)
+    return first + second, one + other
+
+
 class Operands(OperandsBase[Lanes]):
-    def __init__(self, kernel: GroupKernel, patterns: Iterable[Pattern]) -> None:
+    def __init__(
+        self, kernel: GroupKernel, gpu: GpuCapabilities, patterns: Iterable[Pattern]
+    ) -> None:
         super().__init__(kernel, patterns, converts_half=True)
+        self._gpu = gpu
+
+    def encode(self, name: str, value: Expr) -> Expr:
+        if self._gpu.converts_bfloat and value.dtype is F32 and self.patterns[name].dtype is BF16:
+            return narrow_to_bfloat(value)
+        return super().encode(name, value)
 
     def _offset(self, name: str, position: Position) -> Expr:
         first, *others = self._offsets(name, position)
@@ -52,7 +71,9 @@ class Operands(OperandsBase[Lanes]):
         """The address of the element at an offset and, if it has 4 bits, which half holds it."""
         dtype, base = self.patterns[name].dtype, self.kernel.argument(name, POINTER)
         if dtype.storage_bits >= 8:
-            return advance(base, offset, storage_type(dtype)), None
+            variable, fixed = _constant_apart(offset)
+            stored = storage_type(dtype)
+            return advance(advance(base, variable, stored), fixed, stored), None
         nibble = offset + self.kernel.argument((name, "offset"))
         return advance(base, nibble >> 1), nibble & 1
 

@@ -44,10 +44,10 @@ class ProductRecipe(NamedTuple):
 
 
 class _Generator:
-    def __init__(self, recipe: ProductRecipe) -> None:
+    def __init__(self, recipe: ProductRecipe, gpu: GpuCapabilities) -> None:
         self.recipe, self.dtype = recipe, recipe.maths.total.dtype
         self.kernel = kernel = group_kernel("tiled_product", recipe.side**2, recipe.long)
-        self.operands = Operands(kernel, recipe.patterns)
+        self.operands = Operands(kernel, gpu, recipe.patterns)
         rank = len(recipe.patterns[0].steps)
         self.row_axis, self.column_axis, self.depth_axis = range(rank - 3, rank)
         self.size, self.lanes = recipe.side * recipe.cell, min(recipe.cell, 4)
@@ -167,7 +167,7 @@ class _Generator:
 
 
 def _generate(recipe: ProductRecipe, gpu: GpuCapabilities) -> GroupKernel:
-    return _Generator(recipe).generate()
+    return _Generator(recipe, gpu).generate()
 
 
 def product_nanoseconds(product: Product) -> float:

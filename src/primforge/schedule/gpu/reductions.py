@@ -18,18 +18,31 @@ from primforge.ir.kernel import GroupKernel, broadcast, part
 from primforge.ir.launch import Launch
 from primforge.ir.stage import FoldMaths, Reduce
 from primforge.maths.reductions import add_compensated, combine, identity
-from primforge.schedule.blocks import ceiling, power_of_two
+from primforge.schedule.blocks import ceiling, power_of_two, round_up
 from primforge.schedule.gpu.frame import Frame, Setting, group_kernel, unflatten
 from primforge.schedule.gpu.operands import Lanes, Operands, Vectors, Visit
-from primforge.schedule.gpu.teams import Team, add_team
+from primforge.schedule.gpu.teams import Team
 from primforge.schedule.nest import Axis, idle_axis
+from primforge.schedule.operands import Known
 from primforge.schedule.patterns import Pattern
 from primforge.schedule.problem import Problem, weigh
 
-_STREAMED_ELEMENTS = 16
+_STREAMED_ELEMENTS = 8
 """What a thread loads before it adds any of it."""
-_HELD_ELEMENTS = (8, 16, 24, 32)
+_HELD_ELEMENTS = 32
 _STORES_AT_ONCE = 8
+_NARROWEST_ACROSS = 8
+
+
+class _Sharing(NamedTuple):
+    threads: int
+    team: int
+    held: int
+    """The vectors of its row that a thread keeps in registers."""
+    sure: int
+    """How many of those lie inside the row for every thread, and so need no mask."""
+    streamed: int
+    """Those that it takes in each turn of a loop over the rest; 0 if there is no rest."""
 
 
 class ReductionRecipe(NamedTuple):
@@ -37,89 +50,76 @@ class ReductionRecipe(NamedTuple):
 
     maths: FoldMaths
     patterns: tuple[Pattern, ...]
-    threads: int
     long: bool
     kept: int
     vectors: Vectors
-    items: int
-    holds_row: bool
-
-    @property
-    def along(self) -> bool:
-        return self.vectors.axis >= self.kept
+    adjacent: bool
+    sharing: _Sharing
 
 
 class _Generator:
-    def __init__(self, recipe: ReductionRecipe) -> None:
-        self.recipe = recipe
-        self.kernel = kernel = group_kernel("reduction", recipe.threads, recipe.long)
-        self.operands, self.team = (
-            Operands(kernel, recipe.patterns),
-            Team(kernel, adjacent=recipe.along),
-        )
-        first = self.team.number * (1 if recipe.along else recipe.vectors.lanes)
-        self.row, self.exists = (
-            unflatten(kernel, "rows", first, recipe.kept),
-            first < kernel.argument("rows"),
-        )
+    def __init__(self, recipe: ReductionRecipe, gpu: GpuCapabilities) -> None:
+        self.recipe, self.along = recipe, recipe.vectors.axis >= recipe.kept
+        self.kernel = kernel = group_kernel("reduction", recipe.sharing.threads, recipe.long)
+        self.operands = Operands(kernel, gpu, recipe.patterns)
+        self.team = Team(kernel, gpu, recipe.sharing.team, adjacent=recipe.adjacent)
+        first = self.team.number * (1 if self.along else recipe.vectors.lanes)
+        self.row = unflatten(kernel, "rows", first, recipe.kept)
+        self.exists = first < kernel.argument("rows")
         self.rank = len(recipe.patterns[0].steps) - recipe.kept
+        self.step = recipe.vectors.lanes if self.along else 1
         self.results: dict[Expr, Expr] = {}
-        self.held: list[dict[Expr, Expr]] = [{} for _ in range(recipe.items)]
+        self.held: list[dict[Expr, Expr]] = [{} for _ in range(recipe.sharing.held)]
 
-    def visits(self, start: Expr | int) -> list[Visit]:
-        kernel, recipe, found = self.kernel, self.recipe, []
-        for item, held in enumerate(self.held):
-            index = self.team.member + start + self.team.size * item
-            index *= recipe.vectors.lanes if recipe.along else 1
-            position = [*self.row, *unflatten(kernel, "length", index, self.rank)]
-            lanes = Lanes(recipe.vectors, self.exists & (index < kernel.argument("length")))
-            found.append(Visit(position, lanes, {**held, **self.results}))
+    def visits(self, start: Expr | int, known: Sequence[Known]) -> list[Visit]:
+        kernel, first, found = self.kernel, self.team.member * self.step + start, []
+        left = where(self.exists, kernel.argument("length") - first, 0)
+        for item, each in enumerate(known):
+            distance = item * self.team.size * self.step
+            position = [*self.row, *unflatten(kernel, "length", first + distance, self.rank)]
+            is_sure = known is self.held and item < self.recipe.sharing.sure
+            lanes = Lanes(self.recipe.vectors, self.exists if is_sure else left > distance)
+            found.append(Visit(position, lanes, {**each, **self.results}))
         return found
 
     def sweeps(self) -> Iterator[list[Visit]]:
-        if self.recipe.holds_row:
-            yield self.visits(0)
-            return
-        with self.kernel.loop(
-            0, self.kernel.argument("steps"), self.team.size * self.recipe.items
-        ) as start:
-            yield self.visits(start)
+        _, team, held, _, streamed = self.recipe.sharing
+        if held:
+            yield self.visits(0, self.held)
+        if streamed:
+            first, step = (count * team * self.step for count in (held, streamed))
+            with self.kernel.loop(first, self.kernel.argument("length"), step) as start:
+                yield self.visits(start, [{}] * streamed)
 
     def hold(self, values: Sequence[Expr]) -> None:
         """Load what these need of the row, and keep it for the passes to come."""
         leaves = [each for each in walk(values) if each.operation == "operand"]
-        for held, visit in zip(self.held, self.visits(0), strict=True):
+        for held, visit in zip(self.held, self.visits(0, self.held), strict=True):
             held.update(zip(leaves, self.operands.evaluate(leaves, *visit), strict=True))
 
     def partial(self, reduce: Reduce, values: Sequence[Expr], visits: Sequence[Visit]) -> Expr:
         """One sweep's part of a thread's total."""
-        merge, nothing = (
-            functools.partial(combine, reduce.kind),
-            identity(reduce.kind, reduce.value.dtype),
-        )
-        parts = []
+        merge, parts = functools.partial(combine, reduce.kind), []
         for value, visit in zip(values, visits, strict=True):
             value = broadcast(value, self.recipe.vectors.lanes)
-            if self.recipe.along:
+            if self.along:
                 value = functools.reduce(merge, [part(value, at, 1) for at in range(value.lanes)])
-            parts.append(where(visit.lanes.valid, value, nothing))
+            if visit.lanes.valid is not self.exists:  # Nobody reads the total of no row.
+                value = where(visit.lanes.valid, value, identity(reduce.kind, value.dtype))
+            parts.append(value)
         return functools.reduce(merge, parts)
 
     def reduce(self, reduces: Sequence[Reduce]) -> None:
-        kernel, recipe = self.kernel, self.recipe
-        values, lanes = (
-            [each.value for each in reduces],
-            1 if recipe.along else recipe.vectors.lanes,
-        )
+        values = [each.value for each in reduces]
+        lanes = 1 if self.along else self.recipe.vectors.lanes
         starts = [identity(each.kind, each.value.dtype) for each in reduces]
-        totals, errors = ([kernel.variable(each, lanes) for each in starts] for _ in range(2))
-        if recipe.holds_row:
-            self.hold(values)
+        totals, errors = ([self.kernel.variable(each, lanes) for each in starts] for _ in range(2))
+        self.hold(values)
         for visits in self.sweeps():
             found = zip(*[self.operands.evaluate(values, *visit) for visit in visits], strict=True)
             for reduce, each, total, error in zip(reduces, found, totals, errors, strict=True):
                 value = self.partial(reduce, each, visits)
-                if reduce.kind == "sum" and value.dtype.is_float and not recipe.holds_row:
+                if reduce.kind == "sum" and value.dtype.is_float and self.recipe.sharing.streamed:
                     value, lost = add_compensated(total.get(), error.get(), value)
                     error.set(lost)
                 else:
@@ -132,16 +132,11 @@ class _Generator:
         recipe, maths = self.recipe, self.recipe.maths
         for reduces in maths.passes:
             self.reduce(reduces)
-        if maths.writes:
-            batch = (
-                max(1, _STORES_AT_ONCE // recipe.vectors.lanes)
-                if recipe.holds_row
-                else recipe.items
-            )
-            for visits in self.sweeps():
-                for first in range(0, len(visits), batch):
-                    self.operands.write_all(maths.writes, visits[first : first + batch])
-        vectors = Vectors(0) if recipe.along else recipe.vectors
+        batch = max(1, _STORES_AT_ONCE // recipe.vectors.lanes)
+        for visits in self.sweeps() if maths.writes else ():
+            for first in range(0, len(visits), batch):
+                self.operands.write_all(maths.writes, visits[first : first + batch])
+        vectors = Vectors(0) if self.along else recipe.vectors
         lanes = Lanes(vectors, self.exists & (self.team.member == 0))
         position = [*self.row, *[lift(0, self.kernel.index)] * self.rank]
         self.operands.write(maths.row_writes, position, lanes, self.results)
@@ -149,7 +144,7 @@ class _Generator:
 
 
 def _generate(recipe: ReductionRecipe, gpu: GpuCapabilities) -> GroupKernel:
-    return _Generator(recipe).generate()
+    return _Generator(recipe, gpu).generate()
 
 
 def _loops(problem: Problem) -> tuple[list[Axis], list[Axis], bool]:
@@ -158,75 +153,73 @@ def _loops(problem: Problem) -> tuple[list[Axis], list[Axis], bool]:
     kept = problem.kept or [idle_axis(count)]
     reduced = problem.reduced or [idle_axis(count, reduced=True)]
     down, along = (axes[-1].distance(guide) or math.inf for axes in (kept, reduced))
-    if down == math.inf or along <= down:
-        return kept, reduced, bool(problem.reduced)
-    return kept, reduced, False
-
-
-class _Sharing(NamedTuple):
-    threads: int
-    team: int
-    items: int
-    holds_row: bool
+    return kept, reduced, along <= down and bool(problem.reduced)
 
 
 def _sharing(
-    problem: Problem, setting: Setting, along: bool, lanes: int, rows: int, steps: int
+    maths: FoldMaths, gpu: GpuCapabilities, lanes: int, steps: int, fewest_teams: int
 ) -> _Sharing:
-    """How threads share `rows` of `steps`, both counted in the vectors that a thread takes."""
-    maths, threads = problem.stage.maths, setting.threads
-    rereads = len(maths.passes) + bool(maths.writes) > 1
-    # A group must be wide enough across the rows to read whole lines of the cache.
-    fewest_teams = 1 if along else min(power_of_two(rows), 32 // min(lanes, 4), threads)
-    weight = weigh(*maths.values())
-    room = _HELD_ELEMENTS[-1] * 32 // max(32, weight.widest_bits) if weight.operations < 100 else 8
-    if rereads or steps * lanes <= _STREAMED_ELEMENTS:
-        most = max(1, room // lanes)
-        team = power_of_two(ceiling(steps, most))
-        if along:
-            team = max(team, min(power_of_two(steps), 32 // min(lanes, 4)) if rereads else 1)
-        if team * fewest_teams <= setting.gpu.group_threads:
-            needed = ceiling(steps, team)
-            items = min(each // lanes for each in _HELD_ELEMENTS if each // lanes >= max(needed, 1))
-            return _Sharing(max(threads, team * fewest_teams), team, items, True)
-    items = max(2, _STREAMED_ELEMENTS // lanes)
-    if not along:
-        fewest_teams = min(power_of_two(rows), 32, threads)
-    # With large groups fewer rows are in flight, so a later pass still finds its own in the cache.
-    threads = setting.gpu.group_threads if rereads else threads
-    team = power_of_two(ceiling(steps, items * (1 if steps <= 32 * items else 2)))
-    return _Sharing(threads, min(team, threads // fewest_teams), items, False)
+    """How threads share a row of `steps` vectors. A group has at least `fewest_teams`."""
+    weight, largest = weigh(*maths.values()), gpu.group_threads
+    widest = max(32, weight.widest_bits)
+    room = gpu.shared_bytes // (widest // 8 * lanes * sum(map(len, maths.passes)))
+    if fewest_teams > 1:  # Each pass keeps a vector for each thread in shared memory.
+        largest = min(largest, power_of_two(room + 1) // 2)
+    fewest_teams, streamed = min(fewest_teams, largest), max(2, _STREAMED_ELEMENTS // lanes)
+    usual = min(128 if fewest_teams == 1 else 256, largest)
+    if len(maths.passes) == 1 and not maths.writes:
+        team = power_of_two(ceiling(steps, streamed * (1 if steps <= 32 * streamed else 2)))
+        team = min(team, min(512, largest) // fewest_teams)
+        counts = (streamed, 0, 0) if steps <= team * streamed else (0, 0, streamed)
+        return _Sharing(max(usual, team * fewest_teams), team, *counts)
+    most = max(1, (_HELD_ELEMENTS * 32 // widest if weight.operations < 100 else 8) // lanes)
+    # Half of that lets more groups run at once, unless it takes a larger group.
+    team = min(power_of_two(ceiling(steps, ceiling(most, 2))), ceiling(usual, fewest_teams))
+    if fewest_teams == 1:  # Too few threads would read only part of a line of the cache at a time.
+        team = max(team, min(power_of_two(steps), 8, largest))
+    team = min(max(team, power_of_two(ceiling(steps, most))), largest // fewest_teams)
+    threads, needed = max(usual, team * fewest_teams), max(ceiling(steps, team), 1)
+    if needed > most:
+        # What does not fit is read again, and is little enough to be found in the second cache.
+        held = ceiling(3 * most, 4)  # The loop needs registers too.
+        return _Sharing(threads, team, held, held, streamed)
+    # A few sizes to each doubling, so that a new length seldom needs a new kernel.
+    grain = ceiling(power_of_two(needed), 8)
+    held = round_up(needed, grain)
+    return _Sharing(threads, team, held, held - grain, 0)
 
 
 def general_reduction(problem: Problem, setting: Setting) -> Launch:
     stage, (kept, reduced, along) = problem.stage, _loops(problem)
     maths, axes = stage.maths, [*kept, *reduced]
     frame = Frame(stage.accesses, problem.names, axes, problem.nest.offsets, stage.scalars, setting)
-    widest = max(32, weigh(*maths.values()).widest_bits)
-    lane_axis = len(axes if along else kept) - 1
-    vectors = frame.vectors(lane_axis, problem.names, 8 if along or widest == 32 else 2)
+    is_wide = weigh(*maths.values()).widest_bits > 32
+    vectors = frame.vectors(
+        len(axes if along else kept) - 1, problem.names, 2 if is_wide and not along else 8
+    )
     rows = frame.count("rows", [axis.extent for axis in kept])
     length = frame.count("length", [axis.extent for axis in reduced])
     teams, steps = (rows, length // vectors.lanes) if along else (rows // vectors.lanes, length)
-    threads, team, items, holds_row = _sharing(problem, setting, along, vectors.lanes, teams, steps)
-    if not along:
-        # Each pass keeps a vector for each thread in shared memory.
-        each = widest // 8 * vectors.lanes * sum(map(len, maths.passes))
-        while threads * each > setting.gpu.shared_bytes:
-            threads, team, holds_row = threads // 2, max(1, team // 2), holds_row and team == 1
-    add_team(frame.arguments, team, threads)
-    frame.arguments["steps"] = steps
+    # Across, a group must be wide enough to read whole lines of the cache, if the rows allow it.
+    adjacent = along or kept[-1].extent < _NARROWEST_ACROSS
+    across = 32 // (min(vectors.lanes, 4) if maths.writes else 1)
+    sharing = _sharing(
+        maths,
+        setting.gpu,
+        vectors.lanes,
+        steps,
+        1 if adjacent else max(2, min(power_of_two(teams), across)),
+    )
     recipe = ReductionRecipe(
-        maths, frame.patterns, threads, frame.is_long(rows, length),
-        len(kept), vectors, items, holds_row,
-    )  # fmt: skip
+        maths, frame.patterns, frame.is_long(rows, length), len(kept), vectors, adjacent, sharing
+    )
     return Launch(
         "reduce_along" if along else "reduce_across",
-        f"{rows} rows of {length}, teams of {team}, {items} x {vectors.lanes} elements a thread"
-        + ", held in registers" * holds_row,
+        f"{rows} rows of {length}, teams of {sharing.team}, each thread holding {sharing.held} and "
+        f"streaming {sharing.streamed} vectors of {vectors.lanes}",
         _generate,
         recipe,
         frame.arguments,
-        ceiling(teams, threads // team),
+        ceiling(teams, sharing.threads // sharing.team),
         frame.nanoseconds(),
     )

@@ -17,7 +17,7 @@ from primforge.ir.stage import SparseMaths, SparseProduct, operand_names
 from primforge.schedule.blocks import ceiling, power_of_two
 from primforge.schedule.gpu.frame import Frame, Setting, group_kernel, unflatten
 from primforge.schedule.gpu.operands import Lanes, Operands, Vectors
-from primforge.schedule.gpu.teams import Team, add_team
+from primforge.schedule.gpu.teams import Team
 from primforge.schedule.nest import idle_axis, merge, whole_axis
 from primforge.schedule.operands import Position
 from primforge.schedule.patterns import Pattern
@@ -34,12 +34,15 @@ class SparseRecipe(NamedTuple):
     long: bool
     vectors: Vectors
     adjacent: bool
-    shares_sums: bool
+    team: int
 
 
 def _generate(recipe: SparseRecipe, gpu: GpuCapabilities) -> GroupKernel:
     kernel, maths = group_kernel("sparse_product", recipe.threads, recipe.long), recipe.maths
-    operands, team = Operands(kernel, recipe.patterns), Team(kernel, adjacent=recipe.adjacent)
+    operands, team = (
+        Operands(kernel, gpu, recipe.patterns),
+        Team(kernel, gpu, recipe.team, adjacent=recipe.adjacent),
+    )
     flat, zero = team.number * recipe.vectors.lanes, lift(0, kernel.index)
     *batch, segment, column = unflatten(kernel, "sums", flat, recipe.vectors.axis + 2)
     exists = flat < kernel.argument("sums")
@@ -53,7 +56,7 @@ def _generate(recipe: SparseRecipe, gpu: GpuCapabilities) -> GroupKernel:
 
     first, stop, row = (index(each, zero, exists) for each in (maths.first, maths.stop, maths.row))
     total = kernel.variable(constant(0, maths.total.dtype), recipe.vectors.lanes)
-    size, member = (team.size, team.member) if recipe.shares_sums else (zero + 1, zero)
+    size, member = team.size, team.member
     with kernel.loop(first + member, stop, size * _ENTRIES_AT_ONCE) as start:
         visits = []
         for entry in (start + size * number for number in range(_ENTRIES_AT_ONCE)):
@@ -66,7 +69,7 @@ def _generate(recipe: SparseRecipe, gpu: GpuCapabilities) -> GroupKernel:
         ]
         for (left, right), (_, valid) in zip(sides, visits, strict=True):
             total.set(where(valid, multiply_add(left, right, total.get()), total.get()))
-    known = {maths.total: team.combined("sum", total.get()) if recipe.shares_sums else total.get()}
+    known = {maths.total: team.combined("sum", total.get())}
     lanes = Lanes(recipe.vectors, exists & (team.member == 0))
     operands.write(maths.writes, at(row, zero, zero), lanes, known)
     return kernel
@@ -85,7 +88,9 @@ def sparse_product(stage: SparseProduct, setting: Setting) -> Launch:
     outer = sorted(loops[:-4], key=lambda axis: -(axis.distance(dense) or math.inf))
     *batch, columns = merge(outer) or [idle_axis(len(names))]
     offsets = [layout.offset for layout in layouts]
-    frame = Frame(stage.accesses, names, [*batch, columns, *loops[-4:]], offsets, stage.scalars, setting)
+    frame = Frame(
+        stage.accesses, names, [*batch, columns, *loops[-4:]], offsets, stage.scalars, setting
+    )
     vectors = frame.vectors(len(batch), names, 8)
     entries, segments = stage.shape[-2:]
     sums = frame.count("sums", [*(axis.extent for axis in batch), segments, columns.extent])
@@ -94,9 +99,13 @@ def sparse_product(stage: SparseProduct, setting: Setting) -> Launch:
     # Thirty-two neighbours wait for each other, so they had better work on one segment.
     wanted = max(_ENOUGH_THREADS // teams, 32 // width)
     adjacent = width < 8
-    team = min(power_of_two(min(wanted, length // _ENTRIES_AT_ONCE)), threads if adjacent else ceiling(threads, 8))
-    add_team(frame.arguments, team, threads)
-    recipe = SparseRecipe(maths, frame.patterns, threads, frame.is_long(sums), vectors, adjacent, team > 1)
+    team = min(
+        power_of_two(min(wanted, length // _ENTRIES_AT_ONCE)),
+        threads if adjacent else ceiling(threads, 8),
+    )
+    recipe = SparseRecipe(
+        maths, frame.patterns, threads, frame.is_long(sums), vectors, adjacent, team
+    )
     return Launch(
         "sparse_product",
         f"{segments} segments of {columns.extent} columns, teams of {team}, {vectors.lanes} lanes",

@@ -1,59 +1,68 @@
-"""Combining one value from each thread of a team, through shared memory, in a fixed order.
+"""Combining one value from each thread of a team, in a fixed order.
 
-A group is cut into teams of a size that only the launch knows, so one kernel serves every size.
-OpenCL 1.2 has no shuffles between threads, and two rounds here cost little more than they would.
+Threads that run in step exchange registers where the device allows it. The rest, which in
+OpenCL 1.2 is everything, goes through shared memory.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, MutableMapping
-from typing import Any
 
+from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.expr import Expr
-from primforge.ir.kernel import GroupKernel, advance, broadcast
+from primforge.ir.kernel import GroupKernel, advance
 from primforge.ir.stage import ReduceKind
 from primforge.maths.reductions import combine
 
-
-def add_team(arguments: MutableMapping[Hashable, Any], size: int, threads: int) -> None:
-    """The arguments of a `Team` of this size, a power of two."""
-    arguments["team"], arguments["teams"] = size, threads // size
-    arguments["team_shift"] = size.bit_length() - 1
-    arguments["teams_shift"] = (threads // size).bit_length() - 1
-    arguments["leaders"] = 1 << (size.bit_length() - 1) // 2
+_MOST_IN_ONE_ROUND = 8
 
 
 class Team:
-    def __init__(self, kernel: GroupKernel, *, adjacent: bool) -> None:
+    def __init__(
+        self, kernel: GroupKernel, gpu: GpuCapabilities, size: int, *, adjacent: bool
+    ) -> None:
         """Members are `adjacent` threads, or else adjacent threads belong to adjacent teams."""
-        self._kernel, argument, thread = kernel, kernel.argument, kernel.thread
-        self.size, teams = argument("team"), argument("teams")
-        self.member = thread & self.size - 1 if adjacent else thread >> argument("teams_shift")
-        within = thread >> argument("team_shift") if adjacent else thread & teams - 1
+        self._kernel, self.size, teams = kernel, size, kernel.threads // size
+        self._in_step = min(size, gpu.exchanging_threads) if adjacent else 1
+        self._stride = 1 if adjacent else teams
+        low = kernel.thread & (size if adjacent else teams) - 1
+        high = kernel.thread >> (size if adjacent else teams).bit_length() - 1
+        self.member, within = (low, high) if adjacent else (high, low)
         self.number = kernel.group * teams + within
         """Among all the teams of the launch."""
-        self._stride = 1 if adjacent else teams
 
     def combined(self, kind: ReduceKind, value: Expr) -> Expr:
-        """The same total for every member. Every thread of the group must get here."""
+        """The total, for every member. Every thread of the group must get here."""
         kernel, dtype, lanes = self._kernel, value.dtype, value.lanes
-        total, leaders = kernel.variable(value), kernel.argument("leaders")
-        shared = kernel.share(dtype.bytes_for(kernel.threads * lanes))
-        own = advance(shared, kernel.thread * lanes, dtype)
-        merge = functools.partial(combine, kind)
+        merge, value = functools.partial(combine, kind), kernel.variable(value).get()
 
-        def of(distance: Expr) -> Expr:
-            return kernel.load(advance(own, distance * self._stride * lanes, dtype), dtype, lanes)
+        def exchanged(value: Expr, count: int) -> Expr:
+            for level in range(count.bit_length() - 1):
+                value = merge(value, kernel.exchange(value, 1 << level))
+            return value
 
-        kernel.store(own, broadcast(total.get(), lanes))
+        value, count = exchanged(value, self._in_step), self.size // self._in_step
+        if count == 1:
+            return value
+        shared = kernel.share(dtype.bytes_for(kernel.threads // self._in_step * lanes))
+        shift, step = self._in_step.bit_length() - 1, self._stride * lanes
+        own = advance(shared, (kernel.thread >> shift) * lanes, dtype)
+        first = advance(own, (self.member >> shift) * -step, dtype)
+
+        def gathered(start: Expr, places: range) -> Expr:
+            values = [kernel.load(advance(start, at * step, dtype), dtype, lanes) for at in places]
+            return functools.reduce(merge, values)
+
+        kernel.store(own, value, self.member & self._in_step - 1 == 0)
         kernel.barrier()
-        with kernel.when(self.member < leaders):
-            with kernel.loop(leaders, self.size, leaders) as distance:
-                total.set(merge(total.get(), of(distance)))
-            kernel.store(own, total.get())
-        kernel.barrier()
-        total.set(of(-self.member))
-        with kernel.loop(1, leaders) as leader:
-            total.set(merge(total.get(), of(leader - self.member)))
-        return total.get()
+        if _MOST_IN_ONE_ROUND < count <= self._in_step:
+            spread = advance(first, (self.member & count - 1) * step, dtype)
+            return exchanged(kernel.load(spread, dtype, lanes), count)
+        if count > _MOST_IN_ONE_ROUND:
+            leaders = 1 << (count.bit_length() - 1) // 2
+            place = advance(first, self.member * step, dtype)
+            with kernel.when(self.member < leaders):
+                kernel.store(place, gathered(place, range(0, count, leaders)))
+            kernel.barrier()
+            count = leaders
+        return gathered(first, range(count))

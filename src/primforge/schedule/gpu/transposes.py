@@ -42,7 +42,7 @@ class TransposeRecipe(NamedTuple):
 def _generate(recipe: TransposeRecipe, gpu: GpuCapabilities) -> GroupKernel:
     kernel = group_kernel("transposing_map", recipe.threads, recipe.long)
     operands, source, (height, width) = (
-        Operands(kernel, recipe.patterns),
+        Operands(kernel, gpu, recipe.patterns),
         recipe.source,
         recipe.tile,
     )
@@ -112,10 +112,13 @@ def transposing_map(problem: Problem, setting: Setting) -> Launch | Declined:
     ):
         return Declined("threads would share the bytes of a 4-bit result")
 
+    # An unaligned row of the result ends in the middle of a sector, which memory must first read.
+    ends = 1 if along.lanes > 1 else 4
+
     def cost(tile: tuple[int, int]) -> float:
         """The threads that it takes, and a little for each line that is begun."""
         padded = round_up(rows.extent, tile[0]) * round_up(columns.extent, tile[1])
-        lines = 1 / (tile[0] * frame.bits(source)) + 1 / (tile[1] * frame.bits(names[0]))
+        lines = 1 / (tile[0] * frame.bits(source)) + ends / (tile[1] * frame.bits(names[0]))
         return padded * (1 + 256 * lines)
 
     heights = [side for side in (16, 32, 64, 128, 256) if 16 <= area // side <= setting.threads]

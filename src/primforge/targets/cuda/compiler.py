@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from primforge.core.errors import EngineUnavailable, Error
+from primforge.ir.capabilities import GpuCapabilities
 from primforge.targets.c_emitter import Dialect
 from primforge.targets.disk_cache import compiled
 
@@ -18,12 +19,16 @@ typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;
 typedef unsigned long long u64; typedef float f32; typedef bool boolean;
 #define as_f32 __uint_as_float
 #define bits_of_f32 __float_as_uint
+#define exchange(value, distance) __shfl_xor_sync(0xffffffffu, value, distance)
 #define global_address(word) ((char*)__cvta_global_to_generic(word))
 static __device__ f32 widen_half(u16 bits) {
   f32 value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits)); return value;
 }
 static __device__ u16 narrow_to_half(f32 value) {
   u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits;
+}
+static __device__ u16 narrow_to_bfloat(f32 value) {
+  u16 bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits;
 }
 """,
     double_prelude="""\
@@ -65,6 +70,11 @@ def _nvrtc() -> tuple[Any, tuple[int, int], list[int]]:
         raise EngineUnavailable(
             f"NVRTC, which compiles the kernels, is missing. {INSTALL}"
         ) from None
+
+
+def capabilities(architecture: int, processors: int) -> GpuCapabilities:
+    """Every architecture has these sizes of a group, of static shared memory and of a warp."""
+    return GpuCapabilities(1024, 48 << 10, processors, 32, converts_bfloat=architecture >= 80)
 
 
 def target_for(architecture: int) -> str:

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from primforge.core.errors import EngineUnavailable, Error, OutOfMemory
-from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.launch import Declined, LibraryProduct
 from primforge.targets.c_emitter import Source
 from primforge.targets.cuda import compiler, cublaslt
@@ -18,7 +17,6 @@ _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _OLDEST_DRIVER = 12000
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _NON_BLOCKING, _WITHOUT_TIMING = 1, 2
-_STATIC_SHARED_BYTES = 48 << 10
 
 
 class _LaunchConfiguration(ctypes.Structure):
@@ -114,10 +112,8 @@ class CudaDevice(Device):
         self._target = compiler.target_for(10 * major + minor)
         model = _checked(*driver.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
         super().__init__(f"cuda:{ordinal}", model, _checked(*driver.cuDeviceTotalMem(device)))
-        self.capabilities = GpuCapabilities(
-            attribute("MAX_THREADS_PER_BLOCK"),
-            _STATIC_SHARED_BYTES,
-            attribute("MULTIPROCESSOR_COUNT"),
+        self.capabilities = compiler.capabilities(
+            10 * major + minor, attribute("MULTIPROCESSOR_COUNT")
         )
         self._context = _checked(*driver.cuDevicePrimaryCtxRetain(device))
         # The bindings convert eleven arguments at each launch, which takes longer than the launch.
