@@ -22,6 +22,7 @@ from tests.support.compare import threads
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GPU_PAGE = ROOT / "docs" / "gpu.md"
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -52,18 +53,47 @@ def run_session(code, namespace, page, line):
     namespace.update(session.globs)
 
 
-@every_page
-def test_examples_run(page):
-    text, namespace = read(page), {"__name__": page.stem}
+def run_examples(page, text, without=()):
+    """Run the blocks in order, except those that import a library in `without`."""
+    namespace = {"__name__": page.stem}
     blocks = [block for block in FENCED.finditer(text) if block[1] == "python"]
     assert len(blocks) == text.count("```python"), "an indented block would not be run"
     with threads(pf.get_num_threads()):
         for block in blocks:
+            if any(f"import {library}" in block[2] for library in without):
+                continue
             line = text.count("\n", 0, block.start(2))
             if block[2].startswith(">>>"):
                 run_session(block[2], namespace, page, line)
             else:  # The blank lines make a traceback point into the page.
                 exec(compile("\n" * line + block[2], str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", sorted({*PAGES} - {GPU_PAGE}), ids=lambda page: page.name)
+def test_examples_run(page):
+    run_examples(page, read(page))
+
+
+def run_gpu_examples(device, without):
+    text, choice = read(GPU_PAGE), 'engine = "opencl"'
+    assert text.count(choice) == 1
+    run_examples(GPU_PAGE, text.replace(choice, f'engine = "{device}"'), without)
+
+
+def test_gpu_examples_run(device):
+    run_gpu_examples(device, without=["torch"] if device == "opencl" else ["torch", "pyopencl"])
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_gpu_examples_run_with_pytorch(device):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this PyTorch is built without CUDA")
+    run_gpu_examples(device, without=["pyopencl"])
+
+
+def test_the_gpu_page_lists_every_example():
+    names = [path.name for path in (ROOT / "examples").glob("*.py")]
+    assert [name for name in names if f"(../examples/{name})" not in prose(GPU_PAGE)] == []
 
 
 def anchors(page):
