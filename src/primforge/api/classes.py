@@ -35,7 +35,7 @@ class _Product(Primitive):
         object.__setattr__(self, "_front", front)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "sparse" in state:
+        if type(state) is dict and "sparse" in state:
             self._become_sparse(restore_front(state))
         else:
             super().__setstate__(state)

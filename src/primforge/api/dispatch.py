@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -21,6 +22,7 @@ from primforge.core.cache import BoundedCache
 from primforge.core.description import is_any
 from primforge.core.dtypes import F32, F64, DType
 from primforge.core.errors import Error, InvalidArgument
+from primforge.core.foreign import shown
 from primforge.core.layout import Layout
 from primforge.ops.building import real_type
 from primforge.ops.operation import Operation
@@ -271,13 +273,22 @@ class Caller:
         overlapped: tuple[str, ...] = (),
     ) -> Prepared:
         forms: list[Placed | None] = []
+        parts: Iterator[Any] = iter(key[1 + len(outs) :])
         for number, value in enumerate(everything):
-            if type(value) is float and self.is_weak(number):
-                forms.append(None)
+            if type(value) is not np.ndarray:
+                # Asked again, an object might answer with other memory than `arrays` holds.
+                dtype = next(parts)
+                forms.append(None if dtype is None else Placed(dtype, next(parts)))
                 continue
+            shape, strides, stored = next(parts), next(parts), next(parts)
+            if (shape, strides, stored) != (value.shape, value.strides, value.dtype):
+                raise InvalidArgument(
+                    f"{self.argument(number)} changed its shape or type during the call. "
+                    "Leave it as it is until the call returns."
+                )
             dtype, layout, array = self.ingest(value, number)
             forms.append(Placed(dtype, layout))
-            if type(value) is np.ndarray and array is not value:
+            if array is not value:
                 # It had to be copied, which the quick way would not do: keep it from finding this.
                 key = (*key, "copied")
                 arrays[number] = array if arrays[number] is value else arrays[number]
@@ -353,14 +364,18 @@ def _is_any(layout: Any) -> bool:
 
 
 def _number_as(value: float, dtype: DType, argument: str) -> Array:
-    if dtype in (F32, F64):
-        return float_array(value, dtype)
-    if not dtype.is_float and not (dtype.lowest <= value <= dtype.highest and value == int(value)):
+    if dtype.is_float:
+        fits = type(value) is float or abs(value) <= sys.float_info.max
+    else:
+        fits = dtype.lowest <= value <= dtype.highest and value == int(value)
+    if not fits:
         raise InvalidArgument(
-            f"{argument} is {value}, and was described as {dtype}, which cannot hold that. "
+            f"{argument} is {shown(value)}, and was described as {dtype}, which cannot hold that. "
             "Pass a value of that type, or describe another."
         )
-    return np.array(value if dtype.is_float else int(value), dtype.numpy)
+    if dtype in (F32, F64):
+        return float_array(value, dtype)
+    return np.array(float(value) if dtype.is_float else int(value), dtype.numpy)
 
 
 def call(

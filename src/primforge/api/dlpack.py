@@ -8,6 +8,7 @@ On the way out NumPy makes the capsule, for unsigned integers, and we write the 
 from __future__ import annotations
 
 import ctypes
+import operator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from primforge.api.memory import Memory, address_of, borrow
 from primforge.core import dtypes
 from primforge.core.errors import EngineUnavailable, InvalidArgument
+from primforge.core.foreign import reason, shown
 from primforge.core.layout import MAX_RANK, Layout
 
 CPU_DEVICE = (1, 0)
@@ -110,19 +112,20 @@ def open_tensor(
     kinds = CUDA_DEVICE_TYPES if on_cuda else _HOST_DEVICE_TYPES
     try:
         device_type, _ = getattr(producer, "__dlpack_device__", lambda: CPU_DEVICE)()
+        device_type = operator.index(device_type)
         capsule = _ask(producer, on_cuda) if device_type in kinds else None
     except Exception as error:
         raise InvalidArgument(
             f"{argument} is a {type(producer).__name__} that would not share its memory "
-            f"({error}). Convert it to a NumPy array."
+            f"({reason(error)}). Convert it to a NumPy array."
         ) from error
     tensor, header = _open(capsule)
     if (device_type if tensor is None else tensor.device_type) not in kinds:
         raise on_a_device(argument)
     if tensor is None:
         raise InvalidArgument(
-            f"{argument}.__dlpack__() gave {capsule!r}: it must give an unused capsule of DLPack "
-            "0.x or 1.x. Convert the data to a NumPy array."
+            f"{argument}.__dlpack__() gave {shown(capsule)}: it must give an unused capsule of "
+            "DLPack 0.x or 1.x. Convert the data to a NumPy array."
         )
     dtype = _TYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:

@@ -6,13 +6,13 @@ import contextlib
 import functools
 import operator
 import re
-import reprlib
 import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
 from primforge.core import system
 from primforge.core.errors import EngineUnavailable, InvalidArgument, Unsupported, unknown_name
+from primforge.core.foreign import is_text, plain_text, shown
 
 if TYPE_CHECKING:
     from primforge.targets.device import Device, Queue
@@ -70,7 +70,7 @@ class Stream:
         device = parse_engine(engine)._device
         if device is None and handle is not None:
             raise InvalidArgument(
-                f"handle is {handle!r}: the CPU engine has no queue to adopt. Leave it out."
+                f"handle is {shown(handle)}: the CPU engine has no queue to adopt. Leave it out."
             )
         if device is None or handle is None:
             self._device, self._queue = device, None if device is None else device.new_queue()
@@ -111,11 +111,11 @@ def _adopt_cuda_stream(device: Any, given: Any) -> Queue:
         else:  # PyTorch's and CuPy's names, from before that protocol.
             handle = getattr(given, "cuda_stream", getattr(given, "ptr", given))
         number = -1 if isinstance(handle, bool) else operator.index(handle)
-    except (TypeError, IndexError):
+    except Exception:
         number = -1
     if not 0 <= number < 1 << 63:
         raise InvalidArgument(
-            f"handle is {reprlib.repr(given)}: it must be a CUDA stream, as an integer or an "
+            f"handle is {shown(given)}: it must be a CUDA stream, as an integer or an "
             "object with __cuda_stream__. Pass torch.cuda.current_stream(), or leave it out."
         )
     queue: Queue = device.adopted_queue(number, None if handle is given else given)
@@ -127,7 +127,7 @@ def _adopt_opencl_queue(device: Device, given: Any) -> tuple[Device, Queue]:
 
     if not isinstance(given, sys.modules["pyopencl"].CommandQueue):
         raise InvalidArgument(
-            f"handle is {reprlib.repr(given)}: it must be a pyopencl.CommandQueue. For a native "
+            f"handle is {shown(given)}: it must be a pyopencl.CommandQueue. For a native "
             "one, pass pyopencl.CommandQueue.from_int_ptr(pointer)."
         )
     found = device_in(given.context, given.device)
@@ -180,9 +180,9 @@ def _device_for(given: object) -> Device | None:
         from primforge.targets.opencl.device import device_in
 
         return device_in(given)
-    if not isinstance(given, str):
+    if not is_text(given):
         raise unknown_name("engine", given, ("cpu", "cuda:0", "opencl:0"))
-    return device_named(given)
+    return device_named(plain_text(given))
 
 
 CPU = Engine("cpu")
@@ -219,7 +219,7 @@ def parts_of(stream: object) -> tuple[Device | None, Queue | None]:
     """What lies behind a `stream=` argument."""
     if not isinstance(stream, Stream):
         raise InvalidArgument(
-            f"stream is {reprlib.repr(stream)}: it must be a Stream of the engine that runs the "
+            f"stream is {shown(stream)}: it must be a Stream of the engine that runs the "
             "call. Adopt another library's with Stream(engine, handle), or leave it out."
         )
     return stream._device, stream._queue

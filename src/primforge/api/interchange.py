@@ -6,7 +6,6 @@ imported them, and nobody else should wait for that.
 
 from __future__ import annotations
 
-import reprlib
 import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -17,12 +16,14 @@ import numpy as np
 from primforge.api import dlpack
 from primforge.api.memory import BYTE, Array, Memory, address_of, borrow, flattened, view_of
 from primforge.api.placement import home_of
+from primforge.api.resolve import overlaps_itself
 from primforge.api.sparse_interchange import is_sparse as is_sparse
 from primforge.api.sparse_interchange import matrix_of, not_dense
 from primforge.api.tensor import Tensor, wrap
 from primforge.core.description import ARRAY_DESCRIBERS, Desc, describe, simplified
 from primforge.core.dtypes import BF16, DTYPES, E8M0, F8_E4M3, F8_E5M2, DType, unpacked
 from primforge.core.errors import Error, InvalidArgument, OutOfMemory
+from primforge.core.foreign import offers, plain_list, reason, shown
 from primforge.core.layout import MAX_RANK, Layout
 
 _BY_NUMPY_NAME = {row.numpy_name: unpacked(row) for row in DTYPES.values()}
@@ -68,7 +69,7 @@ def needs_copy(value: Any) -> bool:
         return value.dtype.name in _BY_NUMPY_NAME and value.ndim <= MAX_RANK
     if _is_torch(value):
         return bool(value.is_neg())
-    if isinstance(value, _LITERALS) or hasattr(value, "__dlpack__") or home_of(value):
+    if isinstance(value, _LITERALS) or offers(value, "__dlpack__") or home_of(value):
         return False
     try:
         return needs_copy(np.asarray(value))
@@ -84,7 +85,7 @@ def exporter(value: object) -> Callable[[Memory], object]:
         return wrap
     if _is_torch(value):
         return _to_torch
-    if not hasattr(value, "__dlpack__"):
+    if not offers(value, "__dlpack__"):
         return _to_numpy
     try:
         return partial(_to_library, value.__array_namespace__().from_dlpack)  # type: ignore[attr-defined]
@@ -110,15 +111,15 @@ def bytes_of(buffer: Any, argument: str) -> Array:
             )
         if array.flags.c_contiguous or array.flags.f_contiguous:
             return borrow(address_of(array), array.nbytes, array, array.flags.writeable)
-    elif not hasattr(buffer, "__dlpack__"):
+    elif not offers(buffer, "__dlpack__"):
         try:
             view = memoryview(buffer)
             if view.format == "O":
                 raise TypeError("These bytes are references to Python objects.")
             return np.frombuffer(view, BYTE)
-        except (TypeError, ValueError, BufferError):
+        except Exception:
             raise InvalidArgument(
-                f"{argument} is {_shown(buffer)}: it must be a contiguous array or buffer, "
+                f"{argument} is {shown(buffer)}: it must be a contiguous array or buffer, "
                 "which is used in place. To copy values into a tensor, use asarray or reorder."
             ) from None
     memory = ingest(buffer, argument)
@@ -172,12 +173,24 @@ def _native_copy(array: Array, argument: str) -> Array:
         raise InvalidArgument(
             f"{argument} has {array.ndim} axes: a tensor has at most {MAX_RANK}. Merge some."
         )
+    if argument == "out" and array.size:
+        _refuse_overlap(array)
     try:
         copy = array.astype(_BY_NUMPY_NAME[array.dtype.name].numpy)
     except MemoryError:
         raise _too_large(argument) from None
     copy.flags.writeable = array.flags.writeable
     return copy
+
+
+def _refuse_overlap(out: Array) -> None:
+    """Its copy, which is all that a kernel sees, has a place for every element."""
+    in_bytes = Layout.strided((*out.shape, out.itemsize), (*out.strides, 1))
+    if overlaps_itself(in_bytes):
+        raise InvalidArgument(
+            f"out has strides of {out.strides} bytes for shape {out.shape}, so its elements "
+            "overlap. Each needs a place of its own: pass a dense array."
+        )
 
 
 def _is_torch(value: object) -> bool:
@@ -206,12 +219,12 @@ def _convert(value: Any, argument: str, private: bool) -> Array | Memory:
             raise dlpack.on_a_device(argument)
         if isinstance(value, Tensor):
             return value._memory
-        if hasattr(value, "__dlpack__"):
+        if offers(value, "__dlpack__"):
             try:
                 return dlpack.import_memory(value, argument)
             except InvalidArgument:
                 # Producers refuse some of their own types, and may still offer them to NumPy.
-                if not hasattr(value, "__array__"):
+                if not offers(value, "__array__"):
                     raise
                 is_copy = True
     try:
@@ -219,13 +232,23 @@ def _convert(value: Any, argument: str, private: bool) -> Array | Memory:
     except MemoryError:
         raise _too_large(argument) from None
     except Exception as error:
-        raise _not_an_array(value, argument, f" NumPy says: {error}") from error
+        raise _not_an_array(value, argument, f" NumPy says: {reason(error)}") from error
     if array.dtype.kind in "OUS":
         raise _not_an_array(value, argument)
+    if argument == "out" and not is_copy:
+        # What gives other memory when asked again has given a copy, as a range or a file does.
+        is_copy = not _lasts(value, array)
     if is_copy and not private:
         array = array.view()
         array.setflags(write=False)
     return array
+
+
+def _lasts(value: object, array: Array) -> bool:
+    try:
+        return not array.size or address_of(np.asarray(value)) == address_of(array)
+    except Exception:
+        return False
 
 
 def _refuse_other_things(value: object, argument: str) -> None:
@@ -238,7 +261,7 @@ def _refuse_other_things(value: object, argument: str) -> None:
         raise _not_an_array(value, argument)
     if is_sparse(value):
         raise not_dense(value, argument)
-    if hasattr(type(value), "__cuda_array_interface__") and not hasattr(value, "__dlpack__"):
+    if hasattr(type(value), "__cuda_array_interface__") and not offers(value, "__dlpack__"):
         raise dlpack.on_a_device(argument)
 
 
@@ -311,16 +334,9 @@ def _to_library(from_dlpack: Callable[[object], object], memory: Memory) -> obje
 def _depth(value: object) -> int:
     """How deeply lists are nested, up to one more than the highest rank."""
     depth = 0
-    while isinstance(value, (list, tuple)) and value and depth <= MAX_RANK:
-        value, depth = value[0], depth + 1
+    while (entries := plain_list(value)) and depth <= MAX_RANK:
+        value, depth = entries[0], depth + 1
     return depth
-
-
-def _shown(value: object) -> str:
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # Python declines to print integers of thousands of digits.
-        return f"a very long {type(value).__name__}"
 
 
 def unknown_type(argument: str, dtype: object) -> Error:
@@ -332,7 +348,7 @@ def unknown_type(argument: str, dtype: object) -> Error:
 
 def _not_an_array(value: object, argument: str, detail: str = "") -> Error:
     return InvalidArgument(
-        f"{argument} is {_shown(value)}: it must be an array, a Tensor, a number of at "
+        f"{argument} is {shown(value)}: it must be an array, a Tensor, a number of at "
         f"most 64 bits, or lists of such numbers that are equally long at each depth.{detail}"
     )
 

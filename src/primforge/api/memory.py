@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import weakref
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -67,10 +68,32 @@ def allocate(nbytes: int, zeroed: bool = False) -> Array:
 class _Loan:
     """What NumPy keeps as the base of an array over foreign memory."""
 
-    __slots__ = ("__array_interface__", "owner")
+    __slots__ = ("__array_interface__", "owner", "pin")
 
     def __init__(self, interface: dict[str, object], owner: object) -> None:
-        self.__array_interface__, self.owner = interface, owner
+        self.__array_interface__, self.owner, self.pin = interface, owner, _pin(owner)
+
+
+def _pin(owner: object) -> object:
+    """NumPy will not resize an array that has a weak reference, even with `refcheck=False`."""
+    root = None
+    while isinstance(owner, np.ndarray | memoryview):
+        root, owner = owner, owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return None if root is None else weakref.ref(root)
+
+
+def pinned_view(array: Array) -> Array:
+    """The same elements in an array of our own, whose memory stays put for as long as it lives."""
+    interface = {
+        "version": 3,
+        "typestr": f"|V{array.itemsize}",
+        "shape": array.shape,
+        "strides": array.strides,
+        "data": (address_of(array), not array.flags.writeable),
+    }
+    if array.dtype.hasobject or not array.nbytes:
+        return array.view()
+    return np.asarray(_Loan(interface, array)).view(array.dtype)
 
 
 def borrow(address: int, nbytes: int, owner: object, writeable: bool) -> Array:

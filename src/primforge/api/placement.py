@@ -11,6 +11,7 @@ import numpy as np
 from primforge.api.dlpack import CUDA_DEVICE_TYPES
 from primforge.api.engines import Engine, device_named, device_of, parts_of
 from primforge.api.tensor import Tensor
+from primforge.core import checks
 from primforge.core.description import Desc
 from primforge.core.errors import InvalidArgument
 
@@ -39,6 +40,7 @@ def home_of(value: Any) -> Device | None:
         return device_in(value.context, queue and queue.device)
     try:
         kind, number = value.__dlpack_device__()
+        kind, number = checks.integer(kind, "a device"), checks.integer(number, "a device")
     except Exception:
         return None  # Reading it will say what is wrong.
     return device_named(f"cuda:{number}") if kind in CUDA_DEVICE_TYPES else None

@@ -11,17 +11,17 @@ import numpy as np
 from primforge.api.creation import Definition, define
 from primforge.api.dispatch import Record, name_the_operation
 from primforge.api.interchange import needs_copy
-from primforge.api.memory import Memory
+from primforge.api.memory import Memory, pinned_view
 from primforge.api.operations import OPERATIONS
 from primforge.api.placement import choose_device, home_of
 from primforge.api.request import Request, by_field, parse
+from primforge.api.stored_requests import stored_request
 from primforge.api.tensor import wrap
 from primforge.core import checks
-from primforge.core.description import Desc, arrangement_of
-from primforge.core.dtypes import DTYPES
-from primforge.core.errors import Error, InvalidArgument, Unsupported
+from primforge.core.description import Desc
+from primforge.core.errors import Error, InvalidArgument, Unsupported, unpickling
+from primforge.core.foreign import is_text, plain_list, plain_text
 from primforge.ir.launch import Launch
-from primforge.maths.post_ops import PostOp
 from primforge.ops.operation import Operation
 
 _PICKLE_VERSION = 1
@@ -77,6 +77,7 @@ class Primitive:
         engine: object = None,
         stream: object = None,
     ) -> None:
+        engine = plain_text(engine) if is_text(engine) else engine
         device = choose_device(engine, stream, [*tensors.values(), *outs.values()])
         definition, operation = define(request, tensors, outs, device), request.operation
         object.__setattr__(
@@ -132,9 +133,9 @@ class Primitive:
         sources = self._definition.request.operation.main_names(names)
         if "srcs" in named:
             tensors = (named.pop("srcs"), *tensors)
-        first = tensors[0] if tensors and sources else None
+        first = plain_list(tensors[0]) if tensors and sources else None
         if (
-            isinstance(first, list | tuple)
+            first is not None
             and len(first) == len(sources)
             and not any(isinstance(each, int | float) for each in first)
         ):
@@ -143,7 +144,14 @@ class Primitive:
             wanted = [name for name in names if name.startswith("src") and name.endswith(kind)]
             if f"src{kind}" in named and wanted:
                 value = named.pop(f"src{kind}")
-                values = value if isinstance(value, list | tuple) else [value] * len(wanted)
+                if (values := plain_list(value)) is None:
+                    values = [value] * len(wanted)
+                surplus = any(each is not None for each in values[len(wanted) :])
+                if surplus or named.keys() & wanted[: len(values)]:
+                    raise InvalidArgument(
+                        f"src{kind} has {len(values)} entries, for {', '.join(wanted)}: each of "
+                        "those must be given once. Pass one list, or each by its name."
+                    )
                 named.update(zip(wanted, values, strict=False))
         return tensors, named
 
@@ -196,6 +204,8 @@ class Primitive:
                 self._values(tensors, named),
                 self._outs if out is None else by_field(out),
             )
+            # Views of our own, so that nothing done to the caller's array objects moves the memory.
+            values = [pinned_view(each) if type(each) is np.ndarray else each for each in values]
             definition = self._definition_for(values, outs, stream)
             if definition.backend.device is not None:
                 from primforge.api import device_calls
@@ -208,16 +218,14 @@ class Primitive:
             result = arguments[1]
             outs = vars(result) if isinstance(result, Record) else {"dst": result}
             return functools.partial(definition.run, values, outs)
-        # Views of our own, so that nothing done to the caller's array objects moves the memory.
-        arrays = [np.ndarray.view(array) for array in arguments[2:]]
+        arrays = map(pinned_view, arguments[2:])
         return functools.partial(definition.launch, *arguments[:2], *arrays)
 
     def desc(self, name: str) -> Desc:
         """The description chosen for an argument or a result. It is never "any"."""
         descs = self._definition.descs
-        if name == "scratchpad":
-            return Desc((0,), "u8")  # Calls bring their own.
         public = {each.removeprefix("dst."): desc for each, desc in reversed(descs.items())}
+        public["scratchpad"] = Desc((0,), "u8")  # Calls bring their own.
         return public[checks.choice(name, "desc: name", public)]
 
     @property
@@ -272,21 +280,17 @@ class Primitive:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != _PICKLE_VERSION:
-            raise Unsupported(
-                "This primitive was pickled by a later primforge. Upgrade to open it."
-            )
-        operation = OPERATIONS[state["operation"]]
-        request = Request(
-            operation,
-            operation.parameters(*state["parameters"]),
-            tuple(state["tensors"]),
-            tuple(PostOp(*step) for step in state["post_ops"]),
-            tuple((field, DTYPES[name]) for field, name in state["dtypes"].items()),
-            tuple(
-                (field, given, arrangement_of(given) if isinstance(given, Desc) else None)
-                for field, given in state["layouts"].items()
-            ),
-        )
-        self._create(request, state["tensors"], {}, state.get("engine"))
-        self._definition.library = state["library"]
+        self._restore(state)
+
+    def _restore(self, state: dict[str, Any], operation: Operation | None = None) -> None:
+        """Only a caller that has checked the indices may name an `operation` that trusts them."""
+        with unpickling("primitive"):
+            if state["version"] != _PICKLE_VERSION:
+                raise Unsupported(
+                    "This primitive was pickled by a later primforge. Upgrade to open it."
+                )
+            public = [key for key, each in OPERATIONS.items() if key == each.name]
+            operation = operation or OPERATIONS[checks.choice(state["operation"], "it", public)]
+            request, library = stored_request(operation, state), plain_text(state["library"])
+            self._create(request, state["tensors"], {}, state.get("engine"))
+        self._definition.library = library

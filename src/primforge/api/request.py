@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
+from primforge.api.stored_steps import stored_post_op
 from primforge.core import checks
 from primforge.core.description import Desc, arrangement_of
 from primforge.core.dtypes import DType, parse_dtype
-from primforge.core.errors import InvalidArgument, Unsupported, unknown_name
+from primforge.core.errors import InvalidArgument, Unsupported, unknown_name, unpickling
+from primforge.core.foreign import plain_list, plain_text, reason, shown
 from primforge.maths.post_ops import PostOp
 from primforge.ops.operation import Operation
 
 MAX_POST_OPS = 64
+MAX_SOURCES = 1 << 16
 _PICKLE_VERSION = 1
 
 # They permit less precision. Computing in full precision is always within what they ask.
@@ -52,8 +54,14 @@ class Step:
     __slots__ = ("_post_op", "_tensors")
 
     def __init__(self, kind: Any, parameters: tuple[Any, ...], tensors: dict[str, object]) -> None:
-        self._tensors = {suffix: each for suffix, each in tensors.items() if each is not None}
-        self._post_op = PostOp(kind, parameters, tuple(self._tensors))
+        try:
+            self._tensors = {key: each for key, each in dict.items(tensors) if each is not None}
+            self._post_op = stored_post_op(kind, parameters, tuple(self._tensors))
+        except Exception as error:
+            raise InvalidArgument(
+                f"kind, parameters and tensors are not those of a post-op ({reason(error)}). "
+                "Make one with a function of pf.post, as in pf.post.eltwise('relu')."
+            ) from error
 
     def __repr__(self) -> str:
         kind, parameters, _ = self._post_op
@@ -67,9 +75,21 @@ class Step:
         return _PICKLE_VERSION, self._post_op.kind, self._post_op.parameters, self._tensors
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] != _PICKLE_VERSION:
-            raise Unsupported("This post-op was pickled by a later primforge. Upgrade to open it.")
-        Step.__init__(self, *state[1:])
+        with unpickling("post-op"):
+            if state[0] != _PICKLE_VERSION:
+                raise Unsupported(
+                    "This post-op was pickled by a later primforge. Upgrade to open it."
+                )
+            _, kind, parameters, tensors = state
+            Step.__init__(self, kind, parameters, tensors)
+
+
+def step_of(kind: Any, parameters: tuple[Any, ...], tensors: dict[str, object]) -> Step:
+    """A step whose parts have been checked. Calls make these anew, so nothing is checked twice."""
+    step = object.__new__(Step)
+    step._tensors = {suffix: each for suffix, each in tensors.items() if each is not None}
+    step._post_op = PostOp(kind, parameters, tuple(step._tensors))
+    return step
 
 
 class Request(NamedTuple):
@@ -86,10 +106,16 @@ class Request(NamedTuple):
     """By the result's field. Equal descriptions may differ in arrangement, so that comes too."""
 
 
-def by_field(given: Any) -> dict[str, Any]:
+def by_field(given: Any, argument: str = "out") -> dict[str, Any]:
     if not isinstance(given, Mapping):
         return {} if given is None else {"dst": given}
-    return {field: value for field, value in given.items() if value is not None}
+    try:
+        return {plain_text(field): value for field, value in given.items() if value is not None}
+    except Exception:
+        raise InvalidArgument(
+            f"{argument} is {shown(given)}: its keys must be the names of results, as in "
+            "{'dst': ...}."
+        ) from None
 
 
 def present(tensors: dict[str, Any], **optional: Any) -> dict[str, Any]:
@@ -100,38 +126,44 @@ def present(tensors: dict[str, Any], **optional: Any) -> dict[str, Any]:
 
 
 def listed_sources(srcs: Any) -> dict[str, Any]:
-    if not isinstance(srcs, list | tuple) or not srcs:
+    sources = plain_list(srcs)
+    if not sources:
         raise InvalidArgument(
-            f"srcs is {reprlib.repr(srcs)}: it must be a list of one or more tensors, as in [x, y]."
+            f"srcs is {shown(srcs)}: it must be a list of one or more tensors, as in [x, y]."
         )
-    return {f"src{number}": source for number, source in enumerate(srcs)}
-
-
-def _layout(field: str, given: object) -> tuple[str, str | Desc, object]:
-    if not isinstance(given, str | Desc):
+    if len(sources) > MAX_SOURCES:
         raise InvalidArgument(
-            f"layout is {reprlib.repr(given)}: it must be a tag such as 'nhwc', 'any', or a Desc. "
+            f"srcs has {len(sources):,} tensors: the limit is {MAX_SOURCES:,}. Use several calls."
+        )
+    return {f"src{number}": source for number, source in enumerate(sources)}
+
+
+def layout_entry(field: str, given: object) -> tuple[str, str | Desc, object]:
+    if not issubclass(type(given), (str, Desc)):
+        raise InvalidArgument(
+            f"layout is {shown(given)}: it must be a tag such as 'nhwc', 'any', or a Desc. "
             "For strides, pass Desc(shape, dtype, strides=...)."
         )
     if isinstance(given, Desc):
         return field, given, arrangement_of(given)
-    return field, str.__str__(given), None  # A subclass of str would be named in a pickle.
+    return field, plain_text(given), None
 
 
 def _post_ops(given: Any, tensors: dict[str, Any]) -> tuple[PostOp, ...]:
-    if not isinstance(given, list | tuple) or not all(type(step) is Step for step in given):
+    steps = plain_list(given)
+    if steps is None or not all(type(step) is Step for step in steps):
         raise InvalidArgument(
-            f"post_ops is {reprlib.repr(given)}: it must be a list of steps from pf.post, "
+            f"post_ops is {shown(given)}: it must be a list of steps from pf.post, "
             "as in [pf.post.eltwise('relu')]."
         )
-    if len(given) > MAX_POST_OPS:
+    if len(steps) > MAX_POST_OPS:
         raise InvalidArgument(
-            f"post_ops has {len(given)} steps: the limit is {MAX_POST_OPS}. Use a second call."
+            f"post_ops has {len(steps)} steps: the limit is {MAX_POST_OPS}. Use a second call."
         )
-    for number, step in enumerate(given):
+    for number, step in enumerate(steps):
         for suffix, tensor in step._tensors.items():
             tensors[f"post{number}{suffix}"] = tensor
-    return tuple([step._post_op for step in given])
+    return tuple([step._post_op for step in steps])
 
 
 def _quantization(operation: Operation, keyword: str, value: Any, tensors: dict[str, Any]) -> bool:
@@ -141,7 +173,8 @@ def _quantization(operation: Operation, keyword: str, value: Any, tensors: dict[
         return False
     sources = operation.main_names(tensors)
     if owner == "src" and operation.takes_list:
-        values = value if isinstance(value, list | tuple) else [value] * len(sources)
+        if (values := plain_list(value)) is None:
+            values = [value] * len(sources)
         if len(values) != len(sources):
             raise InvalidArgument(
                 f"{keyword} has {len(values)} entries and srcs has {len(sources)}: give one for "
@@ -181,9 +214,10 @@ def parse(
         elif keyword == "post_ops":
             post_ops = () if value is None else _post_ops(value, tensors)
         elif keyword == "dtype":
-            dtypes = tuple([(field, parse_dtype(each)) for field, each in by_field(value).items()])
+            named = by_field(value, keyword)
+            dtypes = tuple([(field, parse_dtype(each)) for field, each in named.items()])
         elif keyword == "layout":
-            layouts = tuple([_layout(*pair) for pair in by_field(value).items()])
+            layouts = tuple([layout_entry(*pair) for pair in by_field(value, keyword).items()])
         elif keyword in ("engine", "stream"):
             continue  # They say where a request runs, and are no part of it.
         elif keyword in _PERMISSIONS:

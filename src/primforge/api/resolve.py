@@ -64,7 +64,7 @@ def outline_results(request: Request, tensors: Outlines) -> dict[str, Outline]:
     return results
 
 
-def _overlaps_itself(layout: Layout) -> bool:
+def overlaps_itself(layout: Layout) -> bool:
     """Errs toward yes: each stride must clear all that the shorter ones reach."""
     factors = []
     for each in simplified(layout).dimensions:
@@ -107,7 +107,7 @@ def _place_results(
             raise OutOfMemory(
                 f"the result, {shape}, is larger than any memory. Use smaller tensors."
             )
-        if (field in outs or described) and not layout.is_empty and _overlaps_itself(layout):
+        if (field in outs or described) and not layout.is_empty and overlaps_itself(layout):
             raise InvalidArgument(
                 f"{'out' if field in outs else 'layout'} has strides "
                 f"{tuple(each.stride for each in layout.dimensions)} for shape {shape}, so its "

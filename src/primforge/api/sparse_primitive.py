@@ -23,12 +23,13 @@ from primforge.api.sparse_product import (
 from primforge.api.tensor import asarray
 from primforge.core import checks
 from primforge.core.description import Desc
-from primforge.core.errors import Error, InvalidArgument, Unsupported
+from primforge.core.errors import Error, InvalidArgument, Unsupported, unpickling
+from primforge.core.foreign import plain_list
 from primforge.core.sparse_description import SparseDesc
 from primforge.ops.sparse_matmul import INDEX_RANKS, SparseOperation
 
 _PICKLE_VERSION = 1
-_INTERNAL = (*INDEX_RANKS, "extent")
+_INTERNAL = SparseOperation.internal
 
 
 class Front(NamedTuple):
@@ -48,7 +49,7 @@ class Front(NamedTuple):
 
 def _positional(tensors: Mapping[str, Any], post_ops: Any) -> tuple[str, ...]:
     everything = dict(tensors)
-    for number, step in enumerate(post_ops or ()):
+    for number, step in enumerate(plain_list(post_ops) or ()):
         assert isinstance(step, Step)
         for suffix, tensor in step._tensors.items():
             if not suffix.endswith(("_scale", "_zero_point", "_condition")):
@@ -161,9 +162,7 @@ class SparsePrimitive(Primitive):
         return {name: descs[name] for name in names if name not in _INTERNAL}
 
     def desc(self, name: str) -> Desc:
-        if name == "scratchpad":
-            return self._front.inner.desc(name)
-        descs = self._descs()
+        descs = self._descs() | {"scratchpad": self._front.inner.desc("scratchpad")}
         return descs[checks.choice(name, "desc: name", descs)]
 
     @property
@@ -199,16 +198,28 @@ class SparsePrimitive(Primitive):
         return object.__new__, (self._public,), state
 
 
+@unpickling("primitive")
 def restore_front(state: dict[str, Any]) -> Front:
     """A constant's indices are checked again: the pickle may have been damaged."""
     if state["sparse"][0] != _PICKLE_VERSION:
         raise Unsupported("This primitive was pickled by a later primforge. Upgrade to open it.")
     _, side, desc, positional, engine, constant = state["sparse"]
+    # The indices are checked for one side, and the kernel must take them for the same.
+    side = checks.choice(side, "its sparse side", ("src", "weights"))
+    if not issubclass(type(desc), SparseDesc) or state["parameters"] != (side,):
+        raise ValueError("it does not describe one sparse side")
+    if type(positional) is not tuple or not set(positional) <= state["tensors"].keys():
+        raise ValueError("its run-time arguments are not among its tensors")
     operation, tensors, pointers = (
         sparse_operation(state["operation"]),
         dict(state["tensors"]),
         None,
     )
+    values = tensors[side]
+    if len(Desc.of(values).shape) != 1 or not (
+        isinstance(values, Desc) == (side in positional) == (constant is None)
+    ):
+        raise ValueError("its values do not go with its indices")
     if constant is None:
         tensors["extent"] = Desc((*desc.shape, 0), "u8")
         tensors |= {each: Desc((None,) * rank, "s32") for each, rank in INDEX_RANKS.items()}
@@ -220,6 +231,6 @@ def restore_front(state: dict[str, Any]) -> Front:
         tensors |= on_engine(index_tensors(rows, desc.shape), tensors[side].engine)
         pointers = rows.pointers
     inner = Primitive.__new__(Primitive)
-    inner.__setstate__({**state, "operation": f"sparse_{operation.name}", "tensors": tensors})
+    inner._restore({**state, "tensors": tensors}, operation)
     named = None if engine is None else Engine(engine)
     return Front(operation, side, desc, positional, named, pointers, inner)

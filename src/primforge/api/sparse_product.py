@@ -16,6 +16,7 @@ from primforge.api.sparse_interchange import Matrix, is_sparse, matrix_of, not_d
 from primforge.api.tensor import asarray
 from primforge.core.description import Desc
 from primforge.core.errors import Error, OutOfMemory
+from primforge.core.foreign import offers
 from primforge.ops.sparse_matmul import LONGEST_SEGMENT, SparseOperation
 
 
@@ -45,7 +46,7 @@ def running_engine(engine: object, stream: object, tensors: Iterable[object]) ->
     if isinstance(stream, Stream):
         return stream.engine
     for tensor in tensors:
-        if hasattr(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray):
+        if offers(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray):
             try:
                 if (found := asarray(tensor).engine) != CPU:
                     return found

@@ -15,6 +15,7 @@ from primforge.api.sparse_product import densified
 from primforge.api.tensor import Tensor, asarray
 from primforge.core.description import Desc, element_type
 from primforge.core.errors import InvalidArgument
+from primforge.core.foreign import offers, plain_list
 from primforge.core.sparse_description import BUFFER_NAMES, SparseDesc
 
 
@@ -33,12 +34,12 @@ class SparseTensor(Tensor):
             )
         if buffer is None:
             buffers = [Tensor(each, engine=engine) for each in desc.buffers]
-        elif isinstance(buffer, tuple | list) and len(buffer) == 3:
+        elif (parts := plain_list(buffer)) and len(parts) == 3:
             if desc.nnz is None:
-                count = _count_values(buffer[0], desc)
+                count = _count_values(parts[0], desc)
                 desc = SparseDesc(desc.encoding, desc.shape, desc.dtype, count, desc.index_dtype)
             buffers = [
-                _laid_over(*each, engine) for each in zip(desc.buffers, buffer, names, strict=True)
+                _laid_over(*each, engine) for each in zip(desc.buffers, parts, names, strict=True)
             ]
         else:
             raise InvalidArgument(
@@ -102,7 +103,7 @@ class SparseTensor(Tensor):
 
 def _typed(buffer: Any, desc: Desc, name: str) -> Tensor | None:
     """The array in `buffer`; None if that is mere bytes, which take any type."""
-    if not hasattr(buffer, "__dlpack__"):
+    if not offers(buffer, "__dlpack__"):
         return None
     tensor = asarray(buffer)
     if tensor.desc.dtype == "u8" != desc.dtype:

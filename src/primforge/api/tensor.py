@@ -22,7 +22,8 @@ from primforge.api.memory import (
 )
 from primforge.core.description import Desc, describe, element_type, layout_of, simplified
 from primforge.core.dtypes import DType, unpacked
-from primforge.core.errors import InvalidArgument, Unsupported
+from primforge.core.errors import InvalidArgument, Unsupported, unpickling
+from primforge.core.foreign import shown
 from primforge.core.layout import Layout
 from primforge.core.sparse_description import SparseDesc
 
@@ -150,8 +151,8 @@ class Tensor:
         view = view_of(_plainest(self._memory))
         try:
             wanted = self._memory.dtype.numpy if dtype is None else np.dtype(dtype)
-        except (TypeError, ValueError):
-            raise InvalidArgument(f"dtype is {dtype!r}: it must be a NumPy type.") from None
+        except Exception:
+            raise InvalidArgument(f"dtype is {shown(dtype)}: it must be a NumPy type.") from None
         if view is not None and view.dtype == wanted and not copy:
             return view
         if copy is not None and not copy:
@@ -171,11 +172,11 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        if stream is not None and not (isinstance(stream, int) and stream == -1):
-            raise dlpack.NotExportable(f"stream is {stream!r}: on the CPU it must be None.")
+        if stream is not None and not (type(stream) is int and stream == -1):
+            raise dlpack.NotExportable(f"stream is {shown(stream)}: on the CPU it must be None.")
         if dl_device is not None and pair_of(dl_device, "dl_device") != dlpack.CPU_DEVICE:
             raise dlpack.NotExportable(
-                f"dl_device is {dl_device!r}: the tensor is on the CPU, {dlpack.CPU_DEVICE}. "
+                f"dl_device is {shown(dl_device)}: the tensor is on the CPU, {dlpack.CPU_DEVICE}. "
                 "Take it there, and then move it."
             )
         versioned = max_version is not None and pair_of(max_version, "max_version")[0] >= 1
@@ -206,11 +207,18 @@ class Tensor:
         return _PICKLE_VERSION, self.desc, str(self.engine), contents
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] != _PICKLE_VERSION:
-            raise Unsupported("This Tensor was pickled by a later primforge. Upgrade to open it.")
-        _, desc, engine, contents = state
-        Tensor.__init__(self, desc, engine=engine)
-        flattened(self._memory).array[:] = np.frombuffer(contents, BYTE)
+        with unpickling("Tensor"):
+            if state[0] != _PICKLE_VERSION:
+                raise Unsupported(
+                    "This Tensor was pickled by a later primforge. Upgrade to open it."
+                )
+            _, desc, engine, contents = state
+            nbytes, (low, _) = size_of(desc), layout_of(desc).span()
+            needed = nbytes - low * element_type(desc).storage_bits // 8
+            if type(contents) is not bytes or len(contents) != needed:
+                raise ValueError(f"its contents are not the {needed:,} bytes of {desc!r}")
+            Tensor.__init__(self, desc, engine=engine)
+            flattened(self._memory).array[:] = np.frombuffer(contents, BYTE)
 
 
 def asarray(x: object, engine: str | Engine | None = None) -> Tensor:
@@ -296,14 +304,18 @@ def _unsigned(given: Any, argument: str) -> int:
     try:
         if 0 <= (value := operator.index(given)) < 1 << 64:
             return value
-    except TypeError:
+    except Exception:
         pass
-    raise InvalidArgument(f"{argument} is {given!r}: it must be an integer from 0 to 2**64 - 1.")
+    raise InvalidArgument(
+        f"{argument} is {shown(given)}: it must be an integer from 0 to 2**64 - 1."
+    )
 
 
 def pair_of(given: Any, argument: str) -> tuple[int, int]:
     try:
         first, second = given
         return operator.index(first), operator.index(second)
-    except (TypeError, ValueError):
-        raise dlpack.NotExportable(f"{argument} is {given!r}: it must be two integers.") from None
+    except Exception:
+        raise dlpack.NotExportable(
+            f"{argument} is {shown(given)}: it must be two integers."
+        ) from None

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from primforge.core import checks
 from primforge.core.errors import Error, InvalidArgument
+from primforge.core.foreign import reason
 from primforge.maths.post_ops import Trace
 
 MAX_TRACE_STEPS = 512
@@ -87,7 +88,7 @@ class _Outside(list[tuple[Any, ...]]):
 
 
 def _constant(given: object) -> float:
-    if isinstance(given, float) and given != given:
+    if issubclass(type(given), float) and math.isnan(given):  # type: ignore[arg-type]
         return math.nan  # One plain object, so that traces that hold it are equal, and pickle.
     try:
         return float(checks.number(given, "a constant"))
@@ -135,8 +136,8 @@ def trace(function: Any, inputs: int) -> Trace:
         raise
     except Exception as error:
         raise InvalidArgument(
-            f"fn raised {type(error).__name__}: {error}. It must be a function of the value and "
-            f"{inputs - 1} operands, written with operators and pf.math."
+            f"fn raised {type(error).__name__}: {reason(error)}. It must be a function of the "
+            f"value and {inputs - 1} operands, written with operators and pf.math."
         ) from error
     if result is None:
         raise InvalidArgument("fn returned None: it must return the new value.")

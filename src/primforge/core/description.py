@@ -6,14 +6,17 @@ serves fixed and run-time sizes alike, and a stride that depends on such a size 
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from primforge.core.dtypes import DTYPES, DType, packed, parse_dtype
-from primforge.core.errors import InvalidArgument, Unsupported
+from primforge.core.dtypes import DType, packed, parse_dtype
+from primforge.core.errors import InvalidArgument, Unsupported, unpickling
+from primforge.core.foreign import is_text, plain_text, shown
 from primforge.core.layout import MAX_RANK, Arrangement, Dimension, Layout
+from primforge.core.stored_layouts import stored_arrangement, stored_layout
 from primforge.core.tags import format_tag, nearest_arrangement, parse_tag
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ Shape = tuple[int | None, ...]
 _LIMIT = 1 << 63
 _RUN_TIME = 1 << 128
 _PICKLE_VERSION = 1
+_FORMS = ("any", "arranged", "strided", "placed")
 
 # Arrays belong to a higher layer, which puts here its function that describes them.
 ARRAY_DESCRIBERS: list[Callable[[object], Desc]] = []
@@ -62,7 +66,7 @@ class Desc:
                 f"shape is {sizes}: sizes are 0 or more. Write None for one given at run time."
             )
         element = parse_dtype(dtype)
-        wants_any = isinstance(layout, str) and layout == "any"
+        wants_any = is_text(layout) and plain_text(layout) == "any"
         if strides is None:
             if layout is None or wants_any:
                 arrangement = Arrangement(tuple(range(len(sizes))))
@@ -72,8 +76,8 @@ class Desc:
             self._is_any = wants_any
         elif layout is not None:
             raise InvalidArgument(
-                f"layout is {layout!r} and strides is {strides!r}: each says where the elements "
-                "lie, so give only one."
+                f"layout is {shown(layout)} and strides is {shown(strides)}: each says where the "
+                "elements lie, so give only one."
             )
         else:
             steps = _integers(strides, "strides", len(sizes))
@@ -224,19 +228,19 @@ class Desc:
         return (*head, "placed", axes, self._layout.offset)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] != _PICKLE_VERSION or state[3] not in ("any", "arranged", "strided", "placed"):
-            raise Unsupported("This Desc was pickled by a later primforge. Upgrade to open it.")
-        _, name, shape, form, *rest = state
-        if form == "any":
-            Desc.__init__(self, shape, name, "any")
-        elif form == "strided":
-            Desc.__init__(self, shape, name, strides=rest[0])
-        elif form == "arranged":
-            arrangement = Arrangement(*rest)
-            _fill(self, DTYPES[name], shape, arrangement.layout(_stand_ins(shape)), arrangement)
-        else:
-            axes = [Dimension(size, *axis) for size, axis in zip(shape, rest[0], strict=True)]
-            _fill(self, DTYPES[name], shape, Layout(tuple(axes), rest[1]))
+        with unpickling("Desc"):
+            if state[0] != _PICKLE_VERSION or state[3] not in _FORMS:
+                raise Unsupported("This Desc was pickled by a later primforge. Upgrade to open it.")
+            _, name, shape, form, *rest = state
+            strides = tuple(rest[0]) if form == "strided" else None
+            Desc.__init__(self, shape, name, "any" if form == "any" else None, strides=strides)
+            dtype, shape = self._dtype, self._shape
+            if form == "arranged":
+                arrangement = stored_arrangement(len(shape), *rest)
+                _fill(self, dtype, shape, arrangement.layout(_stand_ins(shape)), arrangement)
+                _check_addressable(self)
+            elif form == "placed":
+                _fill(self, dtype, shape, stored_layout(shape, dtype, *rest))
 
 
 def element_type(desc: Desc) -> DType:
@@ -409,21 +413,24 @@ def _integers(
     """A sequence of integers, or one integer, as a tuple of Python's own."""
     rule = "a sequence of integers" + " or None" * allow_none
     try:
-        values = given if hasattr(given, "__len__") else [operator.index(given)]
-        if len(values) > MAX_RANK:
-            raise InvalidArgument(
-                f"{argument} has {len(values)} entries: a tensor has at most {MAX_RANK} axes. "
-                "Merge some of them."
-            )
         if isinstance(given, bool | str | bytes | set | frozenset | Mapping):
             raise TypeError
+        listed = given if hasattr(given, "__len__") else [operator.index(given)]
+        length, values = len(listed), list(itertools.islice(listed, MAX_RANK + 1))
         if any(isinstance(value, bool) for value in values):
             raise TypeError
         integers = tuple(
             [None if value is None and allow_none else operator.index(value) for value in values]
         )
-    except (TypeError, OverflowError):
-        raise InvalidArgument(f"{argument} is {given!r}: it must be {rule}, like (2, 3).") from None
+    except Exception:
+        raise InvalidArgument(
+            f"{argument} is {shown(given)}: it must be {rule}, like (2, 3)."
+        ) from None
+    if len(integers) > MAX_RANK:
+        raise InvalidArgument(
+            f"{argument} has {max(length, len(integers))} entries: a tensor has at most "
+            f"{MAX_RANK} axes. Merge some of them."
+        )
     if any(abs(value or 0) >= _LIMIT for value in integers):
         raise InvalidArgument(f"{argument} has an entry of 2**63 or more: each must be smaller.")
     if count is not None and len(integers) != count:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from primforge.core.errors import InvalidArgument, unknown_name
+from primforge.core.foreign import is_text, plain_text, shown
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,23 +125,25 @@ def unpacked(dtype: DType) -> DType:
 
 def parse_dtype(given: object, argument: str = "dtype") -> DType:
     """The row for one of our names, or for a NumPy, ml_dtypes, JAX or PyTorch type."""
-    if isinstance(given, DType):
+    if type(given) is DType:
         return given
-    if isinstance(given, str):
+    if type(given) is str:
         # np.dtype is not asked: it reads "u8" as eight bytes and "f16" as sixteen.
         found = DTYPES.get(given) or _BY_NUMPY_NAME.get(given)
+    elif is_text(given):
+        return parse_dtype(plain_text(given), argument)
     elif type(given).__module__ == "torch":
         found = _BY_NUMPY_NAME.get(str(given).removeprefix("torch."))
     else:
         try:
             found = None if given is None else _BY_NUMPY_NAME.get(np.dtype(given).name)  # type: ignore[call-overload]
-        except (TypeError, ValueError):
+        except Exception:
             found = None
     if found is not None:
         return found
-    if isinstance(given, str):
+    if type(given) is str:
         raise unknown_name(argument, given, DTYPES)
     raise InvalidArgument(
-        f"{argument} is {given!r}: the element types are {', '.join(DTYPES)}. "
+        f"{argument} is {shown(given)}: the element types are {', '.join(DTYPES)}. "
         "Convert the data to one of them."
     )

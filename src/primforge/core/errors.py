@@ -1,6 +1,9 @@
 """The errors that users catch. A message names the argument, the rule and a way out."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from primforge.core.foreign import is_text, plain_text, reason, shown
 
 
 class Error(Exception):
@@ -38,6 +41,23 @@ def unknown_name(argument: str, given: object, known: Iterable[str]) -> InvalidA
     import difflib  # Only mistakes need it, and importing primforge must stay quick.
 
     names = list(known)
-    nearest = difflib.get_close_matches(str(given).lower(), names, n=1)
+    spelling = (plain_text(given)[:80] if is_text(given) else shown(given)).lower()
+    nearest = difflib.get_close_matches(spelling, names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return InvalidArgument(f"{argument} is {given!r}: it must be one of {', '.join(names)}.{hint}")
+    return InvalidArgument(
+        f"{argument} is {shown(given)}: it must be one of {', '.join(names)}.{hint}"
+    )
+
+
+@contextlib.contextmanager
+def unpickling(what: str) -> Iterator[None]:
+    """Around the reading of a pickled state, whose parts may be missing or of any type."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error) and not isinstance(error, InvalidArgument):
+            raise
+        raise InvalidArgument(
+            f"The pickle of this {what} is damaged ({reason(error)}): it must be as primforge "
+            "wrote it. Pickle the original again."
+        ) from error

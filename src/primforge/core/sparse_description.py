@@ -100,9 +100,10 @@ class SparseDesc(Desc):
 
 def _count(nnz: Any) -> int | None:
     try:
-        if nnz is None or (not isinstance(nnz, bool) and 0 <= operator.index(nnz) < 1 << 60):
-            return None if nnz is None else operator.index(nnz)
-    except TypeError:
+        count = None if nnz is None else operator.index(nnz)
+        if count is None or (type(nnz) is not bool and 0 <= count < 1 << 60):
+            return count
+    except Exception:
         pass
     raise InvalidArgument(
         "nnz is not an integer from 0 to 2**60 - 1: it counts the stored entries. "

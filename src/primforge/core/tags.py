@@ -11,6 +11,7 @@ import re
 from functools import lru_cache
 
 from primforge.core.errors import InvalidArgument
+from primforge.core.foreign import is_text, plain_text, shown
 from primforge.core.layout import Arrangement, Layout
 
 # The Latin alphabet is six letters short of the highest rank.
@@ -25,7 +26,7 @@ _DOMAINS = {
     ]
 }
 
-_LARGEST_BLOCK = 1 << 31
+LARGEST_BLOCK = 1 << 31
 _LONGEST_TAG = 256
 _LETTER = f"[{_LETTERS}{_LETTERS.upper()}]"
 _GRAMMAR = re.compile(f"({_LETTER}*)((?:[0-9]+[{_LETTERS}])*)")
@@ -34,11 +35,11 @@ _BLOCK = re.compile("([0-9]+)(.)")
 
 def parse_tag(text: str, rank: int, argument: str = "layout") -> Arrangement:
     """The arrangement that a tag gives to a tensor of this rank."""
-    if not isinstance(text, str):
+    if not is_text(text):
         raise InvalidArgument(
-            f"{argument} is {text!r}: it must be a tag such as 'acdb', 'nhwc' or 'nChw16c'."
+            f"{argument} is {shown(text)}: it must be a tag such as 'acdb', 'nhwc' or 'nChw16c'."
         )
-    return _parse(text, rank, argument)
+    return _parse(plain_text(text), rank, argument)
 
 
 def format_tag(arrangement: Arrangement) -> str:
@@ -102,7 +103,7 @@ def _parse(text: str, rank: int, argument: str) -> Arrangement:
             "a capital letter marks an axis that has a block, as in 'nChw16c'. "
             f"Did you mean {mended + match[2]!r}?"
         )
-    if not 0 < math.prod([extent for _, extent in blocks]) <= _LARGEST_BLOCK:
+    if not 0 < math.prod([extent for _, extent in blocks]) <= LARGEST_BLOCK:
         raise refuse("a block's extent is at least 1, and all blocks together at most 2**31.")
 
     axes = {letter: [axis] for axis, letter in enumerate(letters)}

@@ -51,6 +51,12 @@ _OF_TRUTHS: dict[str, Callable[..., Expr]] = {
     "xor": operator.xor,
     "not": operator.invert,
 }
+ARITIES = {
+    **dict.fromkeys([*_OF_NUMBERS, *_OF_TRUTHS], 2),
+    **dict.fromkeys(["neg", "expm1", "log1p", "erf", "floor", "not"], 1),
+    "where": 3,
+}
+"""How many earlier steps each function of a trace takes."""
 
 
 def replay(trace: Trace, inputs: Sequence[Expr], arithmetic: Arithmetic, scalar: Scalar) -> Expr:

@@ -19,7 +19,7 @@ _OTHER_NAMES = {"sigmoid": "logistic", "silu": "swish", "softplus": "soft_relu"}
 
 
 def activation_parameters(algorithm: Any, alpha: Any, beta: Any) -> Parameters:
-    if isinstance(algorithm, str) and algorithm in _OTHER_NAMES:
+    if type(algorithm) is str and algorithm in _OTHER_NAMES:
         raise InvalidArgument(
             f"algorithm is {algorithm!r}: algorithms have oneDNN's names. "
             f"Pass {_OTHER_NAMES[algorithm]!r}."
@@ -31,7 +31,7 @@ def activation_parameters(algorithm: Any, alpha: Any, beta: Any) -> Parameters:
         # oneDNN's callers pass 0 for a parameter that an algorithm does not have.
         if default is None and value:
             raise InvalidArgument(
-                f"{argument} is {given!r}, and {algorithm} takes no {argument}. Leave it out."
+                f"{argument} is {value}, and {entry.name} takes no {argument}. Leave it out."
             )
         values.append(None if default is None else value)
     return entry.name, values[0], values[1]

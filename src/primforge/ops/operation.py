@@ -41,12 +41,15 @@ class Operation:
     main: ClassVar[tuple[str, ...]] = ("src",)
     """The inputs that take a scale and a zero point, and whose types decide the precision."""
     keyword_only: ClassVar[tuple[str, ...]] = ()
+    internal: ClassVar[tuple[str, ...]] = ()
+    """Further inputs, which the library makes and no user passes."""
     takes_list: ClassVar[bool] = False
     """Its first argument is a list, of main inputs named src0, src1 and so on."""
 
     def parameters(self, *given: Any) -> tuple[Any, ...]:
         """Check and normalise the arguments that are not tensors. It accepts its own results."""
-        return given
+        assert not given, f"{self.name} has no parameters"
+        return ()
 
     def results(self, parameters: Any, tensors: Outlines) -> dict[str, Outline]:
         """Check the shapes, and outline each result in its default type and layout."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from primforge.core import checks
@@ -55,11 +54,7 @@ class Reduction(Operation):
     def parameters(self, *given: Any) -> Parameters:
         algorithm, axes, keepdims, p, eps = given
         algorithm = checks.choice(algorithm, "algorithm", _ALGORITHMS)
-        if axes is not None:
-            listed = (
-                axes if isinstance(axes, Iterable) and getattr(axes, "ndim", 1) != 0 else [axes]
-            )
-            axes = tuple([checks.integer(axis, "axes") for axis in listed])
+        axes = None if axes is None else checks.axes(axes, "axes")
         p = checks.number(p, "p")
         if algorithm in _NORMS and (p <= 0 or (p == math.inf and "power" in algorithm)):
             raise InvalidArgument(

@@ -18,8 +18,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
+from primforge.core import checks
 from primforge.core.dtypes import F64, S32, S64, DType
 from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Dimension, Layout
@@ -239,7 +240,11 @@ class SparseOperation(Operation):
 
     inputs = ("src", "weights", "bias")
     main = ("src", "weights")
+    internal = (*INDEX_RANKS, "extent")
     dense: ClassVar[Operation]
+
+    def parameters(self, *given: Any) -> tuple[str]:
+        return (checks.choice(given[0], "the sparse side", self.main),)
 
     def axes(self, side: str, rank: int) -> Axes:
         """`rank` is the dense side's."""
