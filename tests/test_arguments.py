@@ -127,6 +127,13 @@ def test_surplus_scales_are_not_ignored():
         total([src, src], src_scale=[1.0, 2.0, 3.0])
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_scale_that_is_given_twice_is_not_ignored(step):
+    scales = [("src_scale", 2.0), ("src1_scale", 3.0)]
+    with pytest.raises(pf.InvalidArgument, match="src1_scale is given twice"):
+        pf.sum([sample((4, 4))] * 2, **dict(scales[::step]))
+
+
 def _opened(kind, state):
     made = object.__new__(kind)
     made.__setstate__(state)

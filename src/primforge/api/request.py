@@ -181,11 +181,18 @@ def _quantization(operation: Operation, keyword: str, value: Any, tensors: dict[
                 "each source, or one array for all."
             )
         pairs = zip(sources, values, strict=True)
-        tensors.update({f"{name}_{kind}": each for name, each in pairs if each is not None})
+        added = {f"{name}_{kind}": each for name, each in pairs if each is not None}
     elif owner != "dst" and owner not in sources:
         return False
-    elif value is not None:
-        tensors[keyword] = value
+    else:
+        added = {} if value is None else {keyword: value}
+    for name, each in added.items():
+        if name in tensors:
+            raise InvalidArgument(
+                f"{name} is given twice, by name and in src_{kind}: a source has only one. "
+                f"Pass one list as src_{kind}."
+            )
+        tensors[name] = each
     return True
 
 
