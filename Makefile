@@ -3,6 +3,7 @@
 #   make demo   a pretrained model on our kernels; ARGS='"a query" --sentence "a sentence"'
 #   make test   the tests; ARGS goes to pytest
 #   make test-engine ENGINE=cuda   the tests of results, with every call on cuda or opencl
+#   make soak   a long hunt for wrong answers, crashes and leaks; ARGS goes to tests/soak.py
 #   make lint   style, types and import layers
 #   make race   the race against oneDNN; ARGS goes to benchmarks/race.py
 #   make chart  draw docs/race.svg from the last race, or from the files in RESULTS
@@ -18,7 +19,7 @@ RESULT_TESTS := reorder matmul sparse_matmul reduction softmax layer_norm eltwis
 	concat_sum post_ops known_answers
 RESULTS ?= build/race.json
 
-.PHONY: help demo test test-engine lint race onednn chart clean
+.PHONY: help demo test test-engine soak lint race onednn chart clean
 .PRECIOUS: .venv-%/ready
 
 help:
@@ -34,6 +35,10 @@ test-engine: .venv-test/ready
 	.venv-test/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(ENGINE)]'
 	PRIMFORGE_TEST_ENGINE=$(ENGINE) PRIMFORGE_TEST_REQUIRE=$(ENGINE) .venv-test/bin/python \
 		-m pytest --numprocesses=auto --dist=worksteal $(RESULT_TESTS:%=tests/test_%.py) $(ARGS)
+
+soak: .venv-test/ready
+	.venv-test/bin/python -m tests.soak $(ARGS)
+	.venv-test/bin/python benchmarks/load.py
 
 lint: .venv-dev/ready
 	.venv-dev/bin/ruff check .

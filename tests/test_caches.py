@@ -7,15 +7,17 @@ import shutil
 import stat
 import tempfile
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import primforge as pf
 from primforge.api import dispatch
+from primforge.cli import main
 from primforge.core.cache import BoundedCache
 from primforge.targets import disk_cache
-from primforge.targets.cpu import program, team
+from primforge.targets.cpu import compiler, program, team
 from primforge.targets.disk_cache import DiskCache
 from tests.support.compare import assert_same, sample
 from tests.support.processes import run_python
@@ -302,3 +304,60 @@ def test_a_function_sees_an_array_that_changed_in_place():
     assert_same(pf.reduction(weights, "sum", 0), weights.sum(0))
     weights.resize((128, 512), refcheck=False)
     assert_same(pf.reduction(weights, "sum", 0), weights.sum(0))
+
+
+@pytest.mark.parametrize("limit", [1 << 20, 12_000])
+def test_eight_processes_may_fill_it_at_once(tmp_path, limit):
+    script = """
+        values = np.arange(-50, 50, dtype=np.float32)
+        for dtype in (np.int8, np.int16, np.int32, np.float16, np.float64):
+            assert np.array_equal(pf.eltwise(values, "abs", dtype=dtype), abs(values))
+        print("right")
+    """
+    settings = {"PRIMFORGE_CACHE_DIR": tmp_path / "shared", "PRIMFORGE_CACHE_BYTES": limit}
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda _: run_python(script, **settings), range(8))) == {"right"}
+    assert run_python(script, **settings) == "right"
+    assert {path.suffix for path in (tmp_path / "shared").iterdir()} == {".kernel"}
+    assert bytes_in(tmp_path / "shared") <= 2 * limit
+
+
+def test_code_from_another_llvm_or_other_options_is_not_used(directory, monkeypatch):
+    assert (compilations_from_cold(), compilations_from_cold()) == (1, 0)
+    monkeypatch.setattr(compiler._llvm(), "llvm_version_info", (99, 0, 0))
+    assert compilations_from_cold() == 1
+    monkeypatch.setattr(compiler, "_MACHINE_OPTIONS", {**compiler._MACHINE_OPTIONS, "opt": 1})
+    assert compilations_from_cold() == 1
+
+
+@with_permissions
+def test_an_entry_that_others_can_write_is_not_run(directory):
+    compilations_from_cold()
+    next(directory.iterdir()).chmod(0o666)
+    assert (compilations_from_cold(), compilations_from_cold()) == (1, 0)
+
+
+def test_the_command_shows_and_clears_only_our_files(directory, capsys):
+    compilations_from_cold()
+    (directory / "notes.txt").write_text("mine")
+    assert main(["cache"]) == 0
+    assert "1 kernel," in capsys.readouterr().out
+    assert main(["cache", "clear"]) == 0
+    assert "0 kernels," in capsys.readouterr().out
+    assert [path.name for path in directory.iterdir()] == ["notes.txt"]
+    assert compilations_from_cold() == 1
+
+
+def test_an_evicted_kernel_is_unloaded_once_nothing_uses_it(directory):
+    src = sample((70,))
+    bound = pf.Eltwise(pf.Desc.of(src), "abs").bind(src)
+    code = weakref.ref(next(iter(program._kernels.recent.values())).code)
+    forget()
+    gc.collect()
+    assert code() is not None
+    assert_same(bound(), abs(src))
+    del bound
+    gc.collect()
+    assert code() is None
+    compilations_from_cold()
+    assert not compiler._unused_libraries

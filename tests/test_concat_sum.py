@@ -62,3 +62,7 @@ def test_concat_may_swap_the_halves_of_out():
     out = sample((10, 37))
     wanted = np.roll(out, 5, axis=0)
     assert_same(pf.concat([out[5:], out[:5]], 0, out=out), wanted)
+
+
+def test_a_sum_is_as_wide_as_its_widest_integer():
+    assert_same(pf.sum([np.int8([1]), np.int64([2**40])]), np.int64([2**40 + 1]))

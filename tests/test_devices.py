@@ -249,3 +249,43 @@ def test_a_forked_child_is_told_to_spawn(device):
     child.start()
     assert "spawn" in answers.get(timeout=60)
     child.join()
+
+
+def test_a_bound_result_is_waited_for_whoever_read_it_last(device):
+    slow, other = pf.Stream(device), pf.Stream(device)
+    value, ballast = (pf.Tensor(pf.Desc((size,), "f32"), engine=device) for size in (64, 1 << 24))
+    add = pf.Binary(value.desc, 1.0, "add", engine=device).bind(value, out=value, stream=slow)
+    for count in range(1, 4):
+        pf.eltwise(ballast, "abs", out=ballast, stream=slow)
+        add()
+        assert (pf.reorder(value, stream=other).numpy() == count).all()
+
+
+def test_the_memory_of_bound_calls_is_pooled_too(device):
+    there, runtime = pf.asarray(X, device), device_of(device)
+    primitive = pf.Reorder(there.desc, engine=device)
+    primitive.bind(there)()
+    with mock.patch.object(runtime, "reserve", wraps=runtime.reserve) as reserve:
+        for _ in range(20):
+            assert_same(primitive.bind(there)().numpy(), X)
+    assert reserve.call_count == 0
+
+
+def test_a_sum_has_the_same_bits_at_any_address(device):
+    values, raw = sample((4096,), fill="normal"), pf.Tensor(pf.Desc((4100,), "f32"), engine=device)
+    sums = set()
+    for first in range(4):
+        placed = pf.Tensor(pf.Desc.of(values), raw.subtensor([4096], [first]))
+        sums.add(pf.reduction(pf.reorder(values, out=placed), "sum").numpy().tobytes())
+    assert len(sums) == 1
+
+
+def test_fields_of_out_may_interleave_but_not_overlap(device):
+    both, host = pf.Tensor(pf.Desc((74,), "f32"), engine=device), np.zeros(37, "f")
+    column = pf.Desc((37,), "f32", strides=(2,))
+    mean, variance = (pf.Tensor(column, both.subtensor([73], [first])) for first in (0, 1))
+    pf.layer_norm(X, save=True, out={"mean": mean, "variance": variance})
+    np.testing.assert_allclose(both.numpy(), np.stack([X.mean(1), X.var(1)], 1).ravel(), 1e-5)
+    for same in (mean, host):
+        with pytest.raises(pf.InvalidArgument, match="two fields that overlap"):
+            pf.layer_norm(X, save=True, out={"mean": same, "variance": same}, engine=device)

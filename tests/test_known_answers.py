@@ -294,3 +294,12 @@ def test_a_pickled_layer_brings_its_weights():
     layer = pickle.loads(pickle.dumps(pf.Matmul(pf.Desc((None, 300), "f32"), SQUARE, SQUARE[0])))
     for rows in (1, 20):
         assert_same(layer(SQUARE[:rows]), SQUARE[:rows] @ SQUARE + SQUARE[0])
+
+
+def test_a_step_beyond_64_bits_does_not_spoil_a_result_that_fits():
+    stored, top = np.uint64([0, 1, 2**64 - 1]), np.int64([2**63 - 1])
+    assert pf.reorder(stored, dtype="f64", src_zero_point=2).tolist() == [-2, -1, 2.0**64]
+    assert pf.reorder(stored[:2], dtype="u64", src_zero_point=2, src_scale=-2.0).tolist() == [4, 2]
+    assert pf.binary(stored, 2, "add", src_zero_point=2).tolist() == stored.tolist()
+    assert pf.sum([top, top, -top]).tolist() == top.tolist()
+    assert pf.binary(top, top, "mul", dtype="f64").tolist() == [2.0**126]

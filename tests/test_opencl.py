@@ -1,9 +1,11 @@
 """The caller's own OpenCL context, queue, buffers and arrays."""
 
 import dataclasses
+import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import primforge as pf
 from primforge.api import dispatch
@@ -81,3 +83,42 @@ def test_a_device_with_small_groups(queue, threads):
     assert_same(pf.reduction(X, "sum", 0, engine=engine), X.sum(0))
     assert_same(pf.matmul(X, W, engine=engine), X @ W)
     np.testing.assert_allclose(pf.softmax(X, engine=engine), pf.softmax(X), 1e-6)
+
+
+def test_an_array_s_own_queue_is_ordered_both_ways(opencl, queue):
+    other, size = opencl.CommandQueue(queue.context), 1 << 23
+    source, out = opencl.array.zeros(queue, size, "f"), opencl.array.zeros(other, size, "f")
+    wrapped = pf.asarray(source)
+    for value in range(1, 4):
+        opencl.enqueue_fill_buffer(queue, source.data, np.float32(value), 0, source.nbytes)
+        pf.reorder(wrapped, out=out, stream=pf.Stream(wrapped.engine))
+        assert (out.get() == value).all()
+
+
+def test_a_bare_buffer_is_told_to_become_a_tensor(opencl, queue):
+    with pytest.raises(pf.InvalidArgument, match=r"pf\.Tensor\(desc, buffer\)"):
+        pf.reorder(opencl.array.to_device(queue, X).data)
+
+
+def test_a_context_serves_as_an_engine(opencl, queue):
+    assert pf.asarray(pf.asarray(X, "opencl"), queue.context).engine == pf.Engine(queue.context)
+    primitive = pf.Matmul(pf.Desc.of(X), W, engine=queue.context)
+    assert_same(pickle.loads(pickle.dumps(primitive))(X), X @ W)
+
+
+def test_sparse_products_in_the_caller_s_context(opencl, queue):
+    matrix, w = scipy.sparse.csr_array(X * (X > 2)), opencl.array.to_device(queue, W)
+    wanted, stream = matrix @ W, pf.Stream("opencl", queue)
+    assert_same(pf.matmul(matrix, w, engine="opencl").get(), wanted)
+    assert_same(pf.matmul(matrix, W, engine="opencl", stream=stream), wanted)
+    assert_same(
+        pf.Matmul(pf.Desc.of(matrix), pf.Desc.of(w), engine="opencl")(matrix, w).get(), wanted
+    )
+    parts = [
+        opencl.array.to_device(queue, each) for each in (matrix.data, matrix.indices, matrix.indptr)
+    ]
+    assert_same(pf.matmul(pf.Tensor(pf.Desc.csr(X.shape, "f32"), parts), w).get(), wanted)
+    with pytest.raises(pf.InvalidArgument, match="f64"):
+        pf.Tensor(
+            pf.Desc.of(matrix), [opencl.array.to_device(queue, matrix.data.astype("d")), *parts[1:]]
+        )

@@ -1,21 +1,24 @@
 """The pool of threads: how many there are, and how it lives among threads, signals and forks."""
 
 import ctypes
+import multiprocessing
 import os
 import platform
 import signal
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import primforge as pf
+from primforge.api import dispatch
 from primforge.core import settings, system
 from primforge.core.dtypes import S64
 from primforge.ir.expr import constant
+from primforge.targets.cpu import interruption, program
 from tests.support.compare import assert_same, sample, threads
 from tests.support.processes import PATIENCE_SECONDS, run_python
 
@@ -341,3 +344,97 @@ def test_the_stand_ins_for_other_systems_are_enough(environment):
         print(pf.get_num_threads(), system.cache_bytes(1))
     """
     assert run_python(PRODUCT + script) == "3 None"
+
+
+# Each has single tasks that would take minutes or more.
+ENDLESS = {
+    "sum": "pf.reduction(ones(1 << 44), 'sum')",
+    "maximum of columns": "pf.reduction(np.broadcast_to(square[0], (1 << 40, 400)), 'max', 0)",
+    "product": "pf.matmul(ones(64, 1 << 36), ones(1 << 36, 64))",
+    "dot products": "pf.matmul(ones(2, 1 << 40), ones(1 << 40, 3))",
+}
+
+
+@on_linux
+@pytest.mark.parametrize("count", [1, 2])
+def test_ctrl_c_reaches_into_a_task(count):
+    script = f"""
+        import signal
+        signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+
+        def ones(*shape):
+            return np.broadcast_to(np.float32(1), shape)
+
+        for call in {ENDLESS!r}.values():
+            run = eval("lambda: " + call)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.7)  # Enough to compile, and to begin.
+            try:
+                run()
+            except KeyboardInterrupt:
+                multiply()
+                print("stopped")
+    """
+    assert run_python(PRODUCT + script, PRIMFORGE_NUM_THREADS=count).split() == ["stopped"] * 4
+
+
+def test_a_kernel_that_can_be_interrupted_gives_the_same_bits(monkeypatch):
+    def results():
+        dispatch.reset()
+        x, w = sample((70, 40_001), fill="normal"), sample((40_001, 70), fill="normal")
+        return pf.matmul(x, w), pf.softmax(x.ravel()), pf.reduction(x, "sum", 0)
+
+    wanted = results()
+    monkeypatch.setattr(program, "_LONGEST_PLAIN_TASK_NANOSECONDS", 0)
+    monkeypatch.setattr(program, "_NANOSECONDS_UNDER_GIL", 0)
+    monkeypatch.setattr(interruption, "TURNS_BETWEEN_POLLS", 100)
+    for got, each in zip(results(), wanted, strict=True):
+        assert_same(got, each)
+    dispatch.reset()
+
+
+def test_the_number_of_threads_may_change_during_calls(restless):
+    x, done = sample((300, 300)), threading.Event()
+    wanted = x @ x
+
+    def work(number):
+        while number == 0 and not done.is_set():
+            for count in (5, 1, 2, 9):
+                pf.set_num_threads(count)
+        try:
+            for _ in range(60 * bool(number)):
+                assert_same(pf.matmul(x, x), wanted)
+        finally:
+            done.set()
+
+    with threads(2):
+        at_once(work, 3)
+
+
+@with_fork
+def test_children_forked_while_another_thread_imports_and_compiles_can_compile():
+    script = """
+        import threading, time, warnings
+        warnings.simplefilter("ignore")
+
+        def compile_many():
+            for dtype in ("bf16", "f8_e4m3", "s8", "f16", "s4", "f64"):
+                pf.Softmax(pf.Desc((40, 50), dtype))(pf.reorder(np.ones((40, 50)), dtype=dtype))
+
+        thread, children = threading.Thread(target=compile_many), []
+        thread.start()
+        for _ in range(6):
+            if not (child := os.fork()):
+                multiply()
+                os._exit(int(pf.reorder(square, dtype="bf16")[0, 1] != 1))
+            children.append(child)
+            time.sleep(0.04)
+        print(*(os.waitpid(child, 0)[1] for child in children))
+        thread.join()
+    """
+    assert run_python(PRODUCT + script, PRIMFORGE_CACHE_BYTES=0) == "0 0 0 0 0 0"
+
+
+def test_a_spawned_worker_runs_a_primitive_that_it_is_sent():
+    x, w = sample((200, 300)), sample((300, 100))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert_same(pool.submit(pf.Matmul(pf.Desc.of(x), w), x).result(PATIENCE_SECONDS), x @ w)

@@ -6,6 +6,7 @@ Plain choices are also drawn most often: they are the ones that reach the tuned 
 
 import math
 import os
+import random
 
 import hypothesis
 import numpy as np
@@ -43,31 +44,56 @@ def thinned(choices):
     return list(choices)[:: max(1, round(1 / MULTIPLIER))]
 
 
-def pick(draw, choices):
-    return draw(st.sampled_from(list(choices)))
+class Dice:
+    """It stands in for Hypothesis's `draw` in a long run, and has separate dice for the sizes.
+
+    Calls of one `kind` differ in little but their sizes, so that most of them compile nothing.
+    """
+
+    def __init__(self, kind, variant):
+        self.structure, self.sizes = random.Random(kind), random.Random(f"{kind} {variant}")
+
+
+def composite(build):
+    """A strategy, whose `build` also takes `Dice`."""
+    strategy = st.composite(build)
+    strategy.build = build
+    return strategy
+
+
+def pick(draw, choices, is_size=False):
+    choices = list(choices)
+    if isinstance(draw, Dice):
+        return choices[int((draw.sizes if is_size else draw.structure).random() * len(choices))]
+    return draw(st.sampled_from(choices))
+
+
+def permuted(draw, items):
+    if isinstance(draw, Dice):
+        return sorted(items, key=lambda _: draw.structure.random())
+    return draw(st.permutations(items))
 
 
 def one_in(draw, count):
     return pick(draw, range(count)) == count - 1
 
 
-configurations = st.sampled_from(
-    [
-        Configuration(name, schedules)
-        for schedules in ("all", "all", "general")
-        for name in INSTRUCTION_SETS
-    ]
-)
+LIKELY_CONFIGURATIONS = [
+    Configuration(name, schedules)
+    for schedules in ("all", "all", "general")
+    for name in INSTRUCTION_SETS
+]
+configurations = st.sampled_from(LIKELY_CONFIGURATIONS)
 
 
 def shape_of(draw, ranks=(2, 1, 2, 3, 3, 4, 4, 5, 0), limit=12_000):
     sizes = []
     for _ in range(pick(draw, ranks)):
         room = limit // math.prod(sizes)
-        sizes.append(pick(draw, [size for size in SIZES if size <= room] or [1]))
+        sizes.append(pick(draw, [size for size in SIZES if size <= room] or [1], is_size=True))
     if sizes and one_in(draw, 25):
         sizes[0] = 0
-    return tuple(draw(st.permutations(sizes)))
+    return tuple(permuted(draw, sizes))
 
 
 def broadcast_to(draw, shape):
@@ -92,7 +118,7 @@ def grouped(draw, shape):
 
 
 def blocked(draw, rank):
-    order = tuple(draw(st.permutations(range(rank))))
+    order = tuple(permuted(draw, range(rank)))
     count = pick(draw, [0, 1, 1, 1, 2, 3])
     extents = [8, 16, 4, 2, 3] if count < 3 else [4, 2, 3]
     return Blocked(
@@ -111,7 +137,7 @@ def placement(draw, rank, writable=False, dense=2):
             return layout
         choices = [(0, 0), (0, 0), (0, 1), (1, 0), (3, 2), (8, 0), (5, 9)][: 7 if rank < 4 else 5]
         return Blocked(layout.order, layout.blocks, tuple(pick(draw, choices) for _ in range(rank)))
-    order = tuple(draw(st.permutations(range(rank))))
+    order = tuple(permuted(draw, range(rank)))
     if kind == "permuted":
         return Strided(order)
     steps = [1, 1, 1, 1, -1, 2, -3] + [0] * (not writable)
@@ -219,14 +245,14 @@ def finished(draw, name, arguments, shape, dtypes, odds, post_ops=0, styles=("fu
         count = max(post_ops, pick(draw, [1, 1, 2, 3]))
         arguments["post_ops"] = [post_op(draw, shape, kind == "out") for _ in range(count)]
     arguments |= quantization(draw, "dst", shape, odds and odds + 1)
-    return Call(name, arguments, draw(configurations), pick(draw, styles))
+    return Call(name, arguments, pick(draw, LIKELY_CONFIGURATIONS), pick(draw, styles))
 
 
 def source(draw, shape, dtypes, odds, fills=("small",), name="src"):
     return {name: operand(draw, shape, dtypes, fills), **quantization(draw, name, shape, odds)}
 
 
-@st.composite
+@composite
 def reorders(draw, dtypes=USUAL_TYPES, odds=4, fills=("varied",), shapes=None, **more):
     shape = draw(shapes) if shapes is not None else shape_of(draw)
     arguments = source(draw, shape, dtypes, odds, fills)
@@ -234,14 +260,14 @@ def reorders(draw, dtypes=USUAL_TYPES, odds=4, fills=("varied",), shapes=None, *
     return finished(draw, "reorder", arguments, shape, results, odds, **more)
 
 
-@st.composite
+@composite
 def eltwises(draw, dtypes=USUAL_TYPES, odds=5, fills=("normal", "varied"), shapes=None, **more):
     shape = draw(shapes) if shapes is not None else shape_of(draw)
     arguments = source(draw, shape, dtypes, odds, fills) | vars(activation(draw))
     return finished(draw, "eltwise", arguments, shape, dtypes, odds, **more)
 
 
-@st.composite
+@composite
 def binaries(draw, dtypes=USUAL_TYPES, odds=6, fills=("small", "varied"), shapes=None, **more):
     whole = draw(shapes) if shapes is not None else shape_of(draw)
     left, right = broadcast_to(draw, whole) if one_in(draw, 3) else whole, broadcast_to(draw, whole)
@@ -266,7 +292,7 @@ def _product(draw, name, shapes, dtypes, odds, fills, more):
     return finished(draw, name, arguments, result, dtypes, odds, **more)
 
 
-@st.composite
+@composite
 def matmuls(draw, dtypes=USUAL_TYPES, odds=6, fills=("small",), sizes=None, **more):
     """`sizes` draws (M, K, N)."""
     rows, depth, columns = draw(sizes) if sizes is not None else shape_of(draw, [3], 400_000)
@@ -278,7 +304,7 @@ def matmuls(draw, dtypes=USUAL_TYPES, odds=6, fills=("small",), sizes=None, **mo
     return _product(draw, "matmul", (left, right, result), dtypes, odds, fills, more)
 
 
-@st.composite
+@composite
 def inner_products(draw, dtypes=USUAL_TYPES, odds=6, fills=("small",), **more):
     rows, columns = shape_of(draw, [2], 1500)
     inner = shape_of(draw, [1, 1, 2, 3, 4], 200)
@@ -286,7 +312,7 @@ def inner_products(draw, dtypes=USUAL_TYPES, odds=6, fills=("small",), **more):
     return _product(draw, "inner_product", shapes, dtypes, odds, fills, more)
 
 
-@st.composite
+@composite
 def reductions(
     draw,
     dtypes=USUAL_TYPES,
@@ -303,7 +329,7 @@ def reductions(
     arguments = source(
         draw, shape, dtypes, 0 if multiplies else odds, ["signs"] if multiplies else fills
     )
-    order = draw(st.permutations(range(len(shape))))
+    order = permuted(draw, range(len(shape)))
     reduced = order[: pick(draw, [1, 1, *range(1, len(shape) + 1), 2, 0])]
     axes = tuple(axis - len(shape) * one_in(draw, 3) for axis in reduced)
     if len(axes) in (1, len(shape)) and one_in(draw, 2):
@@ -325,7 +351,7 @@ ROW_TYPES = (
 )
 
 
-@st.composite
+@composite
 def softmaxes(draw, dtypes=ROW_TYPES, odds=6, fills=("normal", "varied"), shapes=None, **more):
     shape = draw(shapes) if shapes is not None else shape_of(draw, ROW_RANKS)
     arguments = source(draw, shape, dtypes, odds, fills)
@@ -334,7 +360,7 @@ def softmaxes(draw, dtypes=ROW_TYPES, odds=6, fills=("normal", "varied"), shapes
     return finished(draw, "softmax", arguments, shape, dtypes, odds, **more)
 
 
-@st.composite
+@composite
 def layer_norms(draw, dtypes=ROW_TYPES, odds=6, fills=("normal", "varied"), shapes=None, **more):
     shape = draw(shapes) if shapes is not None else shape_of(draw, ROW_RANKS)
     arguments = source(draw, shape, dtypes, odds, fills)
@@ -359,7 +385,7 @@ def _sources(draw, shapes, dtypes, odds, fills):
     return arguments
 
 
-@st.composite
+@composite
 def concats(draw, dtypes=USUAL_TYPES, odds=6, fills=("varied",), shapes=None, **more):
     shape = draw(shapes) if shapes is not None else shape_of(draw, ROW_RANKS)
     axis = pick(draw, range(len(shape)))
@@ -371,7 +397,7 @@ def concats(draw, dtypes=USUAL_TYPES, odds=6, fills=("varied",), shapes=None, **
     return finished(draw, "concat", arguments, shape, dtypes, odds, **more)
 
 
-@st.composite
+@composite
 def sums(draw, dtypes=USUAL_TYPES, odds=6, fills=("small", "varied"), shapes=None, **more):
     shape = draw(shapes) if shapes is not None else shape_of(draw)
     count = pick(draw, [2, 1, 3, 5])

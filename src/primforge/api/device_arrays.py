@@ -63,18 +63,23 @@ def _like_numpy(value: Any, argument: str) -> tuple[DType, Layout]:
     return form
 
 
+def _lent(
+    device: Device, handle: Any, nbytes: int, lender: Callable[[], Queue], owner: object
+) -> Buffer:
+    buffer = device.buffer(handle, nbytes, lender(), owner)
+    buffer.block.lender = lender
+    return buffer
+
+
 class Library:
     """Any producer of DLPack. It is told to order its work before the default queue's."""
-
-    def current_queue(self, value: Any, device: Any) -> Callable[[], Queue]:
-        """What says, whenever it is called, where the library would now put its work."""
-        return lambda: device.default_queue
 
     def read(self, value: Any, argument: str, device: Device) -> DeviceMemory:
         dtype, layout, address, writeable, capsule = dlpack.open_tensor(
             value, argument, on_cuda=True
         )
         origin = device.buffer(address, 0, device.default_queue, capsule)
+        origin.block.is_on_loan = True
         return placed_at(dtype, layout, origin._replace(writeable=writeable))
 
     def empty(self, like: Any, dtype: DType, layout: Layout, nbytes: int) -> Any:
@@ -105,9 +110,6 @@ _strided = functools.lru_cache(maxsize=1024)(Layout.strided)
 
 
 class _Torch(Library):
-    def current_queue(self, value: Any, device: Any) -> Callable[[], Queue]:
-        return _torch_queue(device)
-
     def read(self, value: Any, argument: str, device: Device) -> DeviceMemory:
         if is_sparse(value):
             raise not_dense(value, argument)
@@ -122,7 +124,7 @@ class _Torch(Library):
                 f"{argument} is a PyTorch tensor that would not share its memory ({error}). "
                 "Pass an ordinary dense tensor."
             ) from error
-        origin = device.buffer(address, 0, _torch_queue(device)(), storage)
+        origin = _lent(device, address, 0, _torch_queue(device), storage)
         memory = placed_at(dtype, layout, origin._replace(writeable=tensor is value))
         if len(layout.dimensions) > MAX_RANK or (
             memory.array.nbytes and address + memory.array.nbytes > stop
@@ -148,7 +150,7 @@ class _Cupy(Library):
         return lambda: device.adopted_queue((stream := current(device.ordinal)).ptr, stream)
 
     def read(self, value: Any, argument: str, device: Device) -> DeviceMemory:
-        origin = device.buffer(value.data.ptr, 0, self.current_queue(value, device)(), value.data)
+        origin = _lent(device, value.data.ptr, 0, self.current_queue(value, device), value.data)
         return placed_at(*_like_numpy(value, argument), origin)
 
     def empty(self, like: Any, dtype: DType, layout: Layout, nbytes: int) -> Any:
@@ -169,6 +171,11 @@ class _Pyopencl(Library):
         return lambda: queue
 
     def read(self, value: Any, argument: str, device: Device) -> DeviceMemory:
+        if not is_a(value, "pyopencl.array", "Array"):
+            raise InvalidArgument(
+                f"{argument} is an OpenCL buffer, which has no shape or type. Pass "
+                "pf.Tensor(desc, buffer)."
+            )
         form, queue = _like_numpy(value, argument), self.current_queue(value, device)()
         if form[1].is_empty:
             return DeviceMemory(*form, device.allocate(0, queue))
@@ -178,7 +185,7 @@ class _Pyopencl(Library):
             )
         if value.events:  # They may be on other queues.
             sys.modules["pyopencl"].enqueue_barrier(queue.handle, wait_for=list(value.events))
-        whole = device.buffer(value.base_data, value.base_data.size, queue, value.base_data)
+        whole = _lent(device, value.base_data, value.base_data.size, lambda: queue, value.base_data)
         memory = placed_at(*form, whole.part(value.offset, 0))
         if (
             not whole.address
@@ -220,6 +227,7 @@ _KNOWN = {
     ("torch", "Tensor"): _Torch(),
     ("cupy", "ndarray"): _Cupy(),
     ("pyopencl.array", "Array"): _Pyopencl(),
+    ("pyopencl", "MemoryObjectHolder"): _Pyopencl(),
 }
 
 

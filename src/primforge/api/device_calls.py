@@ -4,28 +4,42 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from primforge.api.device_arrays import OTHERS, OURS, DeviceMemory, library_of
+from primforge.api.device_arrays import OTHERS, DeviceMemory, library_of
 from primforge.api.device_tensor import memory_on, on_device
 from primforge.api.dispatch import Caller, Prepared, Record, float_array, not_writeable
 from primforge.api.engines import parts_of
 from primforge.api.interchange import exporter, ingest, is_literal
-from primforge.api.memory import Memory, allocate, flattened
+from primforge.api.memory import Memory, address_of, allocate, borrow, flattened, view_of
 from primforge.api.placement import home_of
 from primforge.api.resolve import Placed
 from primforge.api.tensor import wrap
 from primforge.api.transfers import compacted, download_into, has_gaps, to_read, uploaded
-from primforge.core.errors import InvalidArgument
+from primforge.core.errors import InvalidArgument, OutOfMemory
 from primforge.schedule.gpu.frame import VECTOR_BYTES
 from primforge.targets.device import Buffer, Device, Launcher, Queue
 
 
 def _place(buffer: Buffer) -> int:
     return buffer.block.base + buffer.address
+
+
+def _share(first: Memory | DeviceMemory, second: Memory | DeviceMemory, distance: int) -> bool:
+    """Whether two tensors, whose bytes start so far apart, may have an element in common."""
+    views, ranges = [], []
+    for (dtype, layout, _), start in ((first, 0), (second, distance)):
+        low, high = (dtype.bytes_for(end) for end in layout.span())
+        ranges.append(range(start + low, start + high))
+        # NumPy only compares these addresses, and never follows them.
+        views.append(view_of(Memory(dtype, layout, borrow((1 << 62) + start, high, None, False))))
+    if max(each.start for each in ranges) >= min(each.stop for each in ranges):
+        return False
+    return views[0] is None or views[1] is None or np.shares_memory(views[0], views[1])
 
 
 class DeviceCall:
@@ -45,14 +59,15 @@ class DeviceCall:
             home is None and not is_literal(value)
             for value, home in zip(everything, homes, strict=True)
         )
-        self.current_queue = self._queue_source(everything, homes, stream)
+        resident = [
+            None if home is None else memory_on(value, caller.argument(number), home)
+            for number, (value, home) in enumerate(zip(everything, homes, strict=True))
+        ]
+        self.current_queue = self._queue_source(resident, stream)
         self.queue = self.current_queue()
         self._downloads: list[tuple[Memory, DeviceMemory]] = []
         memories = [
-            self._input(value, number)
-            if home is None
-            else memory_on(value, caller.argument(number), home)
-            for number, (value, home) in enumerate(zip(everything, homes, strict=True))
+            each or self._input(everything[number], number) for number, each in enumerate(resident)
         ]
         prepared = self._prepare(memories, list(outs))
         self._program = prepared.program
@@ -73,21 +88,22 @@ class DeviceCall:
             fresh.append(self._device.allocate(self._program.scratch_bytes, self.queue))
         constants: list[Any] = [memory.array for memory in caller.constants.values()]
         self._buffers: list[Buffer] = [*(memory.array for memory in given), *constants, *fresh]
-        self._device.claim(
-            [each for each in self._buffers if each.block.queue is not None], self.queue
-        )
+        # What is settled, as a constant is, may be read on any queue.
+        self._unsettled = [each for each in self._buffers if each.block.queue is not None]
+        self._written = [
+            each.block for each in (*(out.array for out in given[len(values) :]), *fresh)
+        ]
 
     def _queue_source(
-        self, values: Sequence[Any], homes: Sequence[Device | None], stream: object
+        self, resident: Sequence[DeviceMemory | None], stream: object
     ) -> Callable[[], Queue]:
-        if stream is not None:
-            queue = parts_of(stream)[1]
-            assert queue is not None
-            return lambda: queue
-        for value, home in zip(values, homes, strict=True):
-            if home is not None and library_of(value) not in (OTHERS, OURS):
-                return library_of(value).current_queue(value, home)
-        return OTHERS.current_queue(None, self._device)
+        if stream is None:
+            lenders = [each.array.block.lender for each in resident if each]
+            queue = self._device.default_queue
+            return next(filter(None, lenders), lambda: queue)
+        given = parts_of(stream)[1]
+        assert given is not None
+        return lambda: given
 
     def _input(self, value: Any, number: int) -> DeviceMemory | None:
         """A host tensor's copy; None for a Python float, whose type is not yet known."""
@@ -124,7 +140,16 @@ class DeviceCall:
             return prepared
         if not all(memory and memory.array.writeable for memory in memories[len(caller.names) :]):
             raise not_writeable()
-        overlapped = caller.overlapped(prepared, places, lambda *_: True)
+        runs = [run for run, _ in self._downloads]
+        for first, second in itertools.combinations(runs, 2):
+            if _share(first, second, address_of(second.array) - address_of(first.array)):
+                raise InvalidArgument("out has two fields that overlap. Give each its own.")
+
+        def share(first: int, second: int) -> bool:
+            one, other = memories[first], memories[second]
+            return bool(one and other and _share(one, other, places[second] - places[first]))
+
+        overlapped = caller.overlapped(prepared, places, share)
         return (
             caller.prepared(key, forms, fields, overlapped, misaligned) if overlapped else prepared
         )
@@ -135,7 +160,11 @@ class DeviceCall:
         """It is where the first argument is, and of its library."""
         device, first = self._device, self._first
         if home is not None and not as_tensor:
-            array = library_of(first).empty(first, *placed, nbytes)
+            try:
+                array = library_of(first).empty(first, *placed, nbytes)
+            except OutOfMemory:
+                device.pool.release()
+                array = library_of(first).empty(first, *placed, nbytes)
             if array is not None:
                 return array, memory_on(array, "the result", device).array
         memory = DeviceMemory(*placed, device.allocate(nbytes, self.queue))
@@ -155,8 +184,10 @@ class DeviceCall:
         return self._program.launchers(self._buffers, queue)  # type: ignore[no-any-return]
 
     def run(self) -> Any:
-        for launch in self.launchers(self.queue):
-            launch()
+        launchers = self.launchers(self.queue)
+        with self._device.using(self._unsettled, self.queue):
+            for launch in launchers:
+                launch()
         for host, memory in self._downloads:
             download_into(host, memory, self.queue)
         for field in self._fresh if self._is_foreign else ():
@@ -165,9 +196,10 @@ class DeviceCall:
 
     def bound(self) -> Callable[[], Any]:
         """It follows the current queue of its tensors' library, so that a graph can capture it."""
+        self._device.claim(self._unsettled, self.queue)
         for buffer in self._buffers:
             buffer.block.is_shared = True
-        result, current_queue = self.result, self.current_queue
+        result, current_queue, written = self.result, self.current_queue, self._written
         latest = self.queue, self.launchers(self.queue)
 
         def run() -> Any:
@@ -178,6 +210,8 @@ class DeviceCall:
                 latest = queue, launchers
             for launch in launchers:
                 launch()
+            for block in written:
+                block.queue = queue
             return result
 
         return run

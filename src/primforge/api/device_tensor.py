@@ -78,11 +78,13 @@ class DeviceTensor(Tensor):
     def _values(self) -> Array:
         from primforge.api.functions import reorder  # That module imports this one.
 
-        dtype, layout, _ = self._placed
+        dtype, layout, (block, *_) = self._placed
         low, high = layout.span()
         is_mostly_gaps = high - low > 4 * math.prod(layout.shape) + 4096
         if not (layout.is_blocked or dtype.bits < 8 or is_mostly_gaps):
             return self._on_host().numpy()
+        if block.is_shared and block.queue is not None:
+            block.device.synchronize()
         return reorder(self, out=np.empty(layout.shape, dtype.numpy))  # type: ignore[no-any-return]
 
     def _copy(self) -> DeviceTensor:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from primforge.api.dlpack import CUDA_DEVICE_TYPES
-from primforge.api.engines import Engine, device_named, device_of, parts_of
+from primforge.api.engines import device_named, device_of, parts_of
 from primforge.api.tensor import Tensor
 from primforge.core import checks
 from primforge.core.description import Desc
@@ -61,7 +61,7 @@ def choose_device(engine: object, stream: object, values: Iterable[Any]) -> Devi
     if engine is None:
         return found
     named = device_of(engine)
-    if named and found and found.name == named.name and not isinstance(engine, Engine):
+    if named and found and found.name == named.name and isinstance(engine, str):
         return found
     if stream is not None and found is not named:
         name = named.name if named else "cpu"

@@ -10,6 +10,7 @@ import numpy as np
 
 from primforge.api.creation import Definition, define
 from primforge.api.dispatch import Record, name_the_operation
+from primforge.api.engines import Engine
 from primforge.api.interchange import needs_copy
 from primforge.api.memory import Memory, pinned_view
 from primforge.api.operations import OPERATIONS
@@ -276,7 +277,7 @@ class Primitive:
             "dtypes": {field: dtype.name for field, dtype in request.dtypes},
             "layouts": {field: given for field, given, _ in request.layouts},
             "library": definition.library,
-            "engine": None if self._engine is None else str(self._engine),
+            "engine": None if self._engine is None else str(Engine(self._engine)),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -40,7 +40,8 @@ class Front(NamedTuple):
     desc: SparseDesc
     positional: tuple[str, ...]
     """The run-time arguments that may come by position."""
-    engine: Engine | None
+    engine: object
+    """As it was given: a name leaves the context to a call's tensors."""
     """The one that was named at creation, if any."""
     pointers: Array | None
     """Of a constant matrix, in the order in which `inner` holds its entries."""
@@ -62,7 +63,7 @@ def make_front(name: str, tensors: dict[str, Any], options: Mapping[str, Any]) -
     inner: dict[str, Any]
     try:
         side = sparse_side(tensors)
-        engine = None if options.get("engine") is None else Engine(options["engine"])
+        engine = options.get("engine")
         if isinstance(desc := tensors[side], SparseDesc):
             inner = {side: desc.buffers[0], "extent": Desc((*desc.shape, 0), "u8")}
             inner |= {each: Desc((None,) * rank, "s32") for each, rank in INDEX_RANKS.items()}
@@ -192,7 +193,7 @@ class SparsePrimitive(Primitive):
         inner = front.inner.__getstate__()
         kept = {name: each for name, each in inner["tensors"].items() if name not in _INTERNAL}
         constant = None if front.pointers is None else (inner["tensors"]["indices"], front.pointers)
-        engine = None if front.engine is None else str(front.engine)
+        engine = None if front.engine is None else str(Engine(front.engine))
         sparse = _PICKLE_VERSION, front.side, front.desc, front.positional, engine, constant
         state = {**inner, "tensors": kept, "sparse": sparse}
         return object.__new__, (self._public,), state
@@ -232,5 +233,5 @@ def restore_front(state: dict[str, Any]) -> Front:
         pointers = rows.pointers
     inner = Primitive.__new__(Primitive)
     inner._restore({**state, "tensors": tensors}, operation)
-    named = None if engine is None else Engine(engine)
+    named = None if engine is None else str(Engine(engine))
     return Front(operation, side, desc, positional, named, pointers, inner)

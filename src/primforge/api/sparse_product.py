@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from primforge.api.dispatch import call, name_the_operation
-from primforge.api.engines import CPU, Engine, Stream, parse_engine
+from primforge.api.engines import CPU, Engine, engine_of
 from primforge.api.memory import Array
 from primforge.api.operations import OPERATIONS
+from primforge.api.placement import choose_device
 from primforge.api.sparse_indices import Compressed, compressed, expanded, index_type
 from primforge.api.sparse_interchange import Matrix, is_sparse, matrix_of, not_dense
 from primforge.api.tensor import asarray
 from primforge.core.description import Desc
 from primforge.core.errors import Error, OutOfMemory
-from primforge.core.foreign import offers
 from primforge.ops.sparse_matmul import LONGEST_SEGMENT, SparseOperation
 
 
@@ -41,18 +41,7 @@ def dense_first(tensors: Mapping[str, Any], side: str) -> dict[str, Any]:
 
 def running_engine(engine: object, stream: object, tensors: Iterable[object]) -> Engine:
     """Where a call will run, and so where its indices must lie."""
-    if engine is not None:
-        return parse_engine(engine)
-    if isinstance(stream, Stream):
-        return stream.engine
-    for tensor in tensors:
-        if offers(tensor, "__dlpack__") and not isinstance(tensor, np.ndarray):
-            try:
-                if (found := asarray(tensor).engine) != CPU:
-                    return found
-            except Error:
-                continue  # The call itself will refuse it, under its own name.
-    return CPU
+    return engine_of(choose_device(engine, stream, tensors))
 
 
 def _segments(pointers: Array) -> dict[str, Array]:

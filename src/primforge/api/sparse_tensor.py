@@ -10,6 +10,7 @@ import numpy as np
 from primforge.api.dlpack import NotExportable
 from primforge.api.engines import Engine
 from primforge.api.memory import Array
+from primforge.api.placement import is_a
 from primforge.api.sparse_interchange import matrix_of, not_dense
 from primforge.api.sparse_product import densified
 from primforge.api.tensor import Tensor, asarray
@@ -103,7 +104,7 @@ class SparseTensor(Tensor):
 
 def _typed(buffer: Any, desc: Desc, name: str) -> Tensor | None:
     """The array in `buffer`; None if that is mere bytes, which take any type."""
-    if not offers(buffer, "__dlpack__"):
+    if not offers(buffer, "__dlpack__") and not is_a(buffer, "pyopencl.array", "Array"):
         return None
     tensor = asarray(buffer)
     if tensor.desc.dtype == "u8" != desc.dtype:

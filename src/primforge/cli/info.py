@@ -9,10 +9,10 @@ from importlib import metadata
 
 import primforge as pf
 from primforge.api.engines import device_of
+from primforge.cli import cache
 from primforge.cli.terminal import counted, size
 from primforge.core import settings, system
 from primforge.targets.cpu import instruction_sets
-from primforge.targets.disk_cache import DiskCache
 
 SUMMARY = "Show the engines, instruction sets, threads and kernel cache."
 
@@ -76,19 +76,9 @@ def _processor() -> _Rows:
         yield "Schedules", "only the general ones (PRIMFORGE_SCHEDULES is general)"
 
 
-def _kernel_cache() -> _Rows:
-    cache = DiskCache()
-    yield "Kernel cache", str(cache.directory)
-    if problem := cache.problem():
-        yield "", f"not used, so every process compiles again: {problem}"
-    else:
-        sizes = [count for _, count, _ in cache.entries()]
-        yield "", f"{counted(len(sizes), 'kernel')}, {size(sum(sizes))} of {size(cache.limit)}"
-
-
 def run(options: argparse.Namespace) -> int:
     # Row by row and unwrapped: a bad setting still leaves what came before, and paths stay whole.
-    for section in (_software, _engines, _processor, _kernel_cache):
+    for section in (_software, _engines, _processor, cache.rows):
         for name, value in section():
             print(f"{name:18}{value}", flush=True)
     return 0

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+import functools
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
+from primforge.core import system
 from primforge.core.errors import InvalidArgument, unknown_name
 from primforge.core.foreign import is_text, plain_text, shown
+
+
+@functools.cache
+def _numpy_type(name: str) -> np.dtype[Any]:
+    if hasattr(np, name):
+        return np.dtype(name)
+    with system.no_fork:
+        import ml_dtypes  # Some releases take six times as long to import as NumPy.
+
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,35 +39,26 @@ class DType:
     has_sign: bool = True
     unpacked: bool = False
     """A sub-byte type that lies one to a byte, as in an ml_dtypes array."""
+    storage_bits: int = field(init=False)
+    is_float: bool = field(init=False)
+    is_integer: bool = field(init=False)
 
     def __repr__(self) -> str:
         return self.name + "_unpacked" * self.unpacked
 
-    @cached_property
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "storage_bits", 8 if self.unpacked else self.bits)
+        object.__setattr__(self, "is_float", self.kind == "float")
+        object.__setattr__(self, "is_integer", self.kind in ("signed", "unsigned"))
+
+    @property
     def scalar(self) -> Any:
         """The NumPy or ml_dtypes class of one element."""
-        if hasattr(np, self.numpy_name):
-            return getattr(np, self.numpy_name)
-        import ml_dtypes  # Some releases take six times as long to import as NumPy.
+        return self.numpy.type
 
-        return getattr(ml_dtypes, self.numpy_name)
-
-    @cached_property
+    @property
     def numpy(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = np.dtype(self.scalar)
-        return dtype
-
-    @cached_property
-    def storage_bits(self) -> int:
-        return 8 if self.unpacked else self.bits
-
-    @cached_property
-    def is_float(self) -> bool:
-        return self.kind == "float"
-
-    @cached_property
-    def is_integer(self) -> bool:
-        return self.kind in ("signed", "unsigned")
+        return _numpy_type(self.numpy_name)
 
     @property
     def mantissa_bits(self) -> int:

@@ -38,7 +38,8 @@ class OutOfMemory(Error, MemoryError):
 
 def unknown_name(argument: str, given: object, known: Iterable[str]) -> InvalidArgument:
     """The error for a name that is not in a table, with the nearest one that is."""
-    import difflib  # Only mistakes need it, and importing primforge must stay quick.
+    with system.no_fork:
+        import difflib  # Only mistakes need it, and importing primforge must stay quick.
 
     names = list(known)
     spelling = (plain_text(given)[:80] if is_text(given) else shown(given)).lower()

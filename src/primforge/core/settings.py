@@ -47,6 +47,7 @@ def general_schedules_only() -> bool:
     return choice == "general"
 
 
+@system.never_forked
 def cache_directory() -> Path:
     if given := _text("PRIMFORGE_CACHE_DIR"):
         return Path(os.path.expanduser(given))  # Path's own raises if there is no such home.

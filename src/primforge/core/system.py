@@ -9,8 +9,13 @@ import os
 import platform
 import stat
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 IS_LINUX = sys.platform == "linux"
 """Tests clear this, to run the stand-ins."""
@@ -74,11 +79,10 @@ def processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def is_private(directory: Path) -> bool:
+def is_private(status: os.stat_result) -> bool:
     """Whether only this user can write there. Windows has no such bits, but private profiles."""
     if not hasattr(os, "geteuid"):
         return True
-    status = directory.stat()
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
@@ -100,3 +104,18 @@ def around_fork(
 ) -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
+no_fork = threading.RLock()
+"""A fork waits for whoever holds this. Its child would inherit a half-changed LLVM, or the lock of
+a half-imported module, with no thread left to finish the job."""
+around_fork(no_fork.acquire, no_fork.release, no_fork._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def never_forked(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    @functools.wraps(function)
+    def locked(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        with no_fork:
+            return function(*arguments, **keywords)
+
+    return locked

@@ -207,7 +207,7 @@ class Function:
         return result
 
     @contextmanager
-    def _inside(self, block: list[Statement]) -> Iterator[None]:
+    def inside(self, block: list[Statement]) -> Iterator[None]:
         outer, self._block = self._block, block
         yield
         self._block = outer
@@ -216,7 +216,7 @@ class Function:
     def when(self, condition: Expr) -> Iterator[None]:
         branch = Branch(condition, [], [])
         self.add(branch)
-        with self._inside(branch.then):
+        with self.inside(branch.then):
             yield
 
     @contextmanager
@@ -224,7 +224,7 @@ class Function:
         """The other side of the `when` that has just closed."""
         branch = self._block[-1]
         assert isinstance(branch, Branch)
-        with self._inside(branch.otherwise):
+        with self.inside(branch.otherwise):
             yield
 
     @contextmanager
@@ -232,7 +232,7 @@ class Function:
         """A do-while loop: set the yielded statement's `condition` last."""
         statement = Repeat()
         self.add(statement)
-        with self._inside(statement.body):
+        with self.inside(statement.body):
             yield statement
 
     @contextmanager
@@ -246,7 +246,7 @@ class Function:
     ) -> Iterator[Expr]:
         """`for index in range(start, stop, step)`, for a positive step."""
         start, stop, step = (self.let(lift(bound, self.index)) for bound in (start, stop, step))
-        with self._inside(self._block) if never_empty else self.when(start < stop):
+        with self.inside(self._block) if never_empty else self.when(start < stop):
             counter = self.variable(start)
             with self.repeat() as statement:
                 index = counter.get()

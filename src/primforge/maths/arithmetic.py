@@ -10,7 +10,7 @@ from primforge.core.dtypes import BOOLEAN, S64, U8, U64, DType
 from primforge.ir.expr import Expr, multiply_add, where
 from primforge.maths.conversions import convert
 from primforge.maths.elementary import maximum, minimum
-from primforge.maths.integers import corners, exactly, narrowest, value_range
+from primforge.maths.integers import as_real, corners, exactly, may_saturate, narrowest, value_range
 
 _RING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _EXTREMES = {"max": maximum, "min": minimum}
@@ -33,7 +33,7 @@ class Arithmetic(NamedTuple):
         return self.result is U64 and (self.last or any(each.dtype is U64 for each in operands))
 
     def to_real(self, value: Expr) -> Expr:
-        return convert(value, self.real)
+        return as_real(value, self.real) if may_saturate(value) else convert(value, self.real)
 
     def binary(
         self, algorithm: str, first: Expr, second: Expr, condition: Expr | None = None
@@ -80,7 +80,8 @@ class Arithmetic(NamedTuple):
     def quantize(self, value: Expr, scale: Expr | None, zero_point: Expr | None) -> Expr:
         # A true division: multiplying by the reciprocal would move values across rounding ties.
         scaled = value if scale is None else self.binary("div", value, scale)
-        return self.scale_and_shift(scaled, None, zero_point)
+        stored = self.scale_and_shift(scaled, None, zero_point)
+        return self.to_real(stored) if self.result.is_float and may_saturate(stored) else stored
 
 
 def _number(value: Expr) -> Expr:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from primforge.core.dtypes import F32, S32, S64, U64, DType
 from primforge.ir.expr import Expr, constant, where
@@ -39,20 +41,57 @@ def value_range(value: Expr) -> tuple[int, int]:
     return (low, high) if lowest <= low and high <= highest else (lowest, highest)
 
 
+class _Unsaturated(NamedTuple):
+    """A number that may not fit 64 bits: its low ones, and a way to estimate it as a float."""
+
+    wrapped: Expr
+    estimate: Callable[[DType], Expr]
+
+    def misses(self, dtype: DType) -> Expr:
+        # Wrapping changes a value by a multiple of 2^64, far more than the estimate's error.
+        return abs(self.estimate(F32) - self.wrapped.cast(dtype).cast(F32)) > 2.0**63
+
+
+# What each result of `exactly` was before it saturated, for the steps that can go on from there.
+# It goes by `id`, because comparing two weak references would compare their `Expr`s.
+_unsaturated: dict[int, _Unsaturated] = {}
+
+
 def exactly(
     formula: Callable[..., Expr], extremes: Sequence[int], *operands: Expr, unsigned: bool
 ) -> Expr:
     """A formula of integer operands, whose values lie between the extremes.
 
     Where no type holds that range the result saturates: as a u64 if `unsigned`, else as an s64.
+    A further step of this kind, or `as_real`, starts from the value before that.
     """
     low, high = min(extremes), max(extremes)
-    if dtype := narrowest(low, high):
+    if (dtype := narrowest(low, high)) and not any(map(may_saturate, operands)):
         return formula(*(operand.cast(dtype) for operand in operands))
-    dtype = U64 if low >= 0 or (unsigned and high > S64.highest) else S64
-    wrapped = formula(*(operand.cast(dtype) for operand in operands))
-    estimate = formula(*(operand.cast(F32) for operand in operands))
-    # Wrapping changes a value by a multiple of 2^64, far more than the estimate's error.
-    overflows = abs(estimate - wrapped.cast(F32)) > 2.0**63
-    limit = where(estimate < 0, constant(dtype.lowest, dtype), dtype.highest)
-    return where(overflows, limit, wrapped)
+    dtype = (
+        U64
+        if (low >= 0 and not any(map(may_saturate, operands))) or (unsigned and high > S64.highest)
+        else S64
+    )
+    parts = [_unsaturated.get(id(each)) or _Unsaturated(each, each.cast) for each in operands]
+    wrapped = formula(*(part.wrapped.cast(dtype) for part in parts))
+    whole = _Unsaturated(
+        wrapped, functools.cache(lambda real: formula(*(part.estimate(real) for part in parts)))
+    )
+    limit = where(whole.estimate(F32) < 0, constant(dtype.lowest, dtype), dtype.highest)
+    result = where(whole.misses(dtype), limit, wrapped)
+    if not may_saturate(result):
+        _unsaturated[id(result)] = whole
+        weakref.finalize(result, _unsaturated.pop, id(result), None)
+    return result
+
+
+def may_saturate(value: Expr) -> bool:
+    return id(value) in _unsaturated
+
+
+def as_real(value: Expr, real: DType) -> Expr:
+    """A result of `exactly` that `may_saturate`, rounded once wherever either type holds it."""
+    whole = _unsaturated[id(value)]
+    beyond = where(whole.misses(U64), whole.estimate(real), whole.wrapped.cast(U64).cast(real))
+    return where(whole.misses(S64), beyond, whole.wrapped.cast(S64).cast(real))

@@ -33,7 +33,13 @@ class Sum(Operation):
         shape = broadcast([(name, tensors[name].shape) for name in names])
         result = broadcast_outline(shape, [tensors[name] for name in names])
         scaled = "scales" in tensors and not result.dtype.is_float
-        return {"dst": result._replace(dtype=F32 if scaled else summing_type(result.dtype))}
+        dtype = result.dtype
+        if not dtype.is_float:  # As in a product, an integer of 64 bits is not narrowed.
+            dtype = next(
+                (each for name in names if (each := tensors[name].dtype).bits == 64), dtype
+            )
+        floats = scaled or (dtype.is_float and not result.dtype.is_float)
+        return {"dst": result._replace(dtype=F32 if floats else summing_type(dtype))}
 
     def plan(self, parameters: tuple[()], context: Context) -> Plan:
         names, shape = self.main_names(context.tensors), context.shape("dst")

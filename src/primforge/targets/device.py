@@ -7,9 +7,10 @@ waits for that one before it uses the block, and the pool hands a freed block on
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ HostBytes = np.ndarray[Any, np.dtype[Any]]
 Launcher = Callable[[], object]
 
 _SMALLEST_BLOCK = 512
+_IDLE = "idle"
 
 
 class Queue(NamedTuple):
@@ -37,7 +39,17 @@ class Queue(NamedTuple):
 class Block:
     """One allocation: ours, or part of another library's that `owner` keeps alive."""
 
-    __slots__ = ("base", "device", "handle", "is_shared", "owner", "pooled_bytes", "queue")
+    __slots__ = (
+        "base",
+        "device",
+        "handle",
+        "is_on_loan",
+        "is_shared",
+        "lender",
+        "owner",
+        "pooled_bytes",
+        "queue",
+    )
 
     def __init__(
         self, device: Device, handle: Any, base: int, queue: Queue | None, owner: object = None
@@ -48,6 +60,10 @@ class Block:
         self.pooled_bytes = 0
         self.is_shared = False
         """It is used on queues that we do not hear of."""
+        self.lender: Callable[[], Queue] | None = None
+        """Says where the library that owns it would now put its own work."""
+        self.is_on_loan = False
+        """Its owner works on queues that we cannot name, so we must hold it until we are done."""
 
     def __del__(self) -> None:
         # The collector runs anywhere, even while a graph is captured, so this calls no driver.
@@ -76,32 +92,43 @@ class Pool:
         self.returned: collections.deque[tuple[Queue | None, int, Any]] = collections.deque()
         self._device, self._most_spare_bytes = weakref.proxy(device), most_spare_bytes
         self._spare: dict[Hashable, list[tuple[Queue | None, Any]]] = {}
-        self._spare_bytes, self._lock = 0, threading.Lock()
+        self._spare_bytes, self._lock = 0, threading.RLock()
 
     def take(self, size: int, queue: Queue) -> Any:
         with self._lock:
-            while self.returned:
-                last, nbytes, handle = self.returned.popleft()
-                # The queue is kept too, so that no new one can take its key meanwhile.
-                self._spare.setdefault((last and last.key, nbytes), []).append((last, handle))
-                self._spare_bytes += nbytes
-            if spare := self._spare.get((queue.key, size)):
+            self._sort_returned()
+            idle, unknown = (self._spare.setdefault((key, size), []) for key in (_IDLE, None))
+            if not (own := self._spare.get((queue.key, size))) and not idle and unknown:
+                self._device.synchronize()
+                idle += unknown
+                unknown.clear()
+            if spare := own or idle:
                 self._spare_bytes -= size
                 return spare.pop()[1]
             if self._spare_bytes > self._most_spare_bytes:
-                self._release()
-            handle = self._device.reserve(size)
+                self.release()
+            handle = self._device.reserve(size, queue)
             if handle is None and self._spare_bytes:
-                self._release()
-                handle = self._device.reserve(size)
+                self.release()
+                handle = self._device.reserve(size, queue)
             return handle
 
-    def _release(self) -> None:
-        self._device.synchronize()
-        spare, self._spare, self._spare_bytes = self._spare, {}, 0
-        for entries in spare.values():
-            for _, handle in entries:
-                self._device.release(handle)
+    def _sort_returned(self) -> None:
+        while self.returned:
+            last, nbytes, handle = self.returned.popleft()
+            # The queue is kept too, so that no new one can take its key meanwhile.
+            self._spare.setdefault((last and last.key, nbytes), []).append((last, handle))
+            self._spare_bytes += nbytes
+
+    def release(self) -> None:
+        """Give all that is spare back to the driver."""
+        with self._lock:
+            self._sort_returned()
+            self._device.synchronize()
+            spare, self._spare, self._spare_bytes = self._spare, {}, 0
+            for entries in spare.values():
+                for _, handle in entries:
+                    self._device.release(handle)
 
 
 _devices: weakref.WeakSet[Device] = weakref.WeakSet()
@@ -127,6 +154,7 @@ class Device:
     def __init__(self, name: str, model: str, memory_bytes: int) -> None:
         self.name, self.model, self.memory_bytes = name, model, memory_bytes
         self.pool, self.is_inherited = Pool(self, memory_bytes // 8), False
+        self._submitting = threading.RLock()
         _devices.add(self)
 
     def check_process(self) -> None:
@@ -157,12 +185,29 @@ class Device:
         self.check_process()
         others = {}
         for buffer in buffers:
-            last = buffer.block.queue
-            if last is not None and last.key != queue.key:
-                others[last.key] = last
-            buffer.block.queue = queue
+            block = buffer.block
+            for last in (block.queue, block.lender and block.lender()):
+                if last and last.key != queue.key:
+                    others[last.key] = last
+            block.queue = queue
         for other in others.values():
             self.order(other, queue)
+
+    @contextlib.contextmanager
+    def using(self, buffers: Sequence[Buffer], queue: Queue) -> Iterator[None]:
+        """Around the launches of a call. Libraries that lent buffers then wait for them."""
+        self.check_process()
+        with self._submitting:  # Else another thread could claim a buffer, and launch before us.
+            self.claim(buffers, queue)
+            yield
+            blocks = [buffer.block for buffer in buffers]
+            theirs = {(each := block.lender()).key: each for block in blocks if block.lender}
+            for key in theirs.keys() - {queue.key}:
+                self.order(queue._replace(owner=True), theirs[key])
+            self.hold([block for block in blocks if block.is_on_loan], queue)
+
+    def hold(self, blocks: list[Block], queue: Queue) -> None:
+        """Keep these until `queue` has finished what it has now. Only CUDA is lent any."""
 
     def load(self, source: Source, threads: int) -> Any:
         if source.uses_double and not self.has_double:
@@ -177,7 +222,7 @@ class Device:
         """The start of native memory, which `queue` used last."""
         raise NotImplementedError
 
-    def reserve(self, size: int) -> Any:
+    def reserve(self, size: int, queue: Queue) -> Any:
         """The handle of new memory; None if there is not enough."""
         raise NotImplementedError
 

@@ -39,7 +39,7 @@ class DiskCache:
             return "PRIMFORGE_CACHE_BYTES is 0"
         try:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            private = system.is_private(self.directory)
+            private = system.is_private(self.directory.stat())
         except OSError as error:
             return f"the directory cannot be made ({error.strerror})"
         return None if private else "other users can write to the directory"
@@ -60,7 +60,9 @@ class DiskCache:
             return None
         path = self.directory / (key + _SUFFIX)
         try:
-            content = path.read_bytes()
+            with path.open("rb") as file:
+                # Whoever can write to a directory above ours could have exchanged it just now.
+                content = file.read() if system.is_private(os.fstat(file.fileno())) else b""
         except OSError:
             return None
         code = content[_CHECKSUM_BYTES:]
@@ -85,6 +87,16 @@ class DiskCache:
                 os.replace(partial, self.directory / (key + _SUFFIX))
             finally:
                 Path(partial).unlink(missing_ok=True)
+
+    def clear(self) -> list[OSError]:
+        """Remove every file of ours, and return what went wrong."""
+        errors = []
+        for _, _, path in self.entries():
+            try:
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                errors.append(error)
+        return errors
 
     def _make_room(self, needed: int) -> None:
         # Listing the directory on every write would be quadratic. A sixteenth at a time also

@@ -91,14 +91,16 @@ class Frame:
         return bits / (8 * BYTES_PER_NANOSECOND)
 
     def starts_aligned(self, name: str, lanes: int) -> bool:
-        in_place = self.offsets[self.names.index(name)] % lanes == 0
-        return in_place and self.accesses[name].buffer not in self.setting.misaligned
+        return self.offsets[self.names.index(name)] % lanes == 0 and not self._is_misplaced(name)
+
+    def _is_misplaced(self, name: str) -> bool:
+        return self.accesses[name].buffer in self.setting.misaligned
 
     def _is_aligned(self, name: str, axis: int, lanes: int) -> bool:
         steps = [each.steps[self.names.index(name)] for each in self.axes]
         return (
             steps.pop(axis) == 1
-            and self.starts_aligned(name, lanes)
+            and self.offsets[self.names.index(name)] % lanes == 0
             and all(stride % lanes == 0 for step in steps for stride in _strides(step))
         )
 
@@ -110,6 +112,7 @@ class Frame:
         """The most lanes for which the largest operands that run along `axis` are aligned.
 
         Otherwise a single lane is better: neighbouring threads then touch neighbouring elements.
+        The lanes bear on the order of a sum, so they do not depend on where a buffer starts.
         """
         along = [name for name in names if self.axes[axis].steps[self.names.index(name)] == 1]
         largest = max(map(self.distinct_elements, along), default=0)
@@ -118,7 +121,7 @@ class Frame:
         while lanes > 1:
             aligned = frozenset(name for name in along if self._is_aligned(name, axis, lanes))
             if self.axes[axis].extent % lanes == 0 and aligned.issuperset(large):
-                return Vectors(axis, lanes, aligned)
+                return Vectors(axis, lanes, aligned - set(filter(self._is_misplaced, aligned)))
             lanes //= 2
         return Vectors(axis)
 

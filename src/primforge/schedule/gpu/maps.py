@@ -38,8 +38,15 @@ def _generate(recipe: MapRecipe, gpu: GpuCapabilities) -> GroupKernel:
         flat = first + item * recipe.threads * lanes
         each = flat + lane_numbers(lanes, kernel.index) if recipe.across_rows else flat
         valid = flat < whole
+        position = unflatten(kernel, "elements", each, rank)
+        for name, _ in recipe.writes:
+            if (
+                operands.patterns[name].dtype.storage_bits < 8
+                and name not in recipe.vectors.aligned
+            ):
+                valid &= operands.is_this_half(name, position)
         span = Lanes(recipe.vectors, valid, flat if recipe.across_rows else None)
-        visits.append(Visit(unflatten(kernel, "elements", each, rank), span, {}))
+        visits.append(Visit(position, span, {}))
     operands.write_all(recipe.writes, visits)
     if recipe.across_rows:
         with kernel.when(kernel.group == 0):  # It also takes what is left after the last vector.
@@ -82,6 +89,10 @@ def general_map(problem: Problem, setting: Setting) -> list[Launch]:
         dense = _dense_vectors(frame)
         across_rows = setting.threads >= dense.lanes > vectors.lanes
         vectors = dense if across_rows else vectors
+    shares_bytes = any(
+        frame.bits(name) < 8 and name not in vectors.aligned for name, _ in stage.maths.writes
+    )
+    vectors = Vectors(last) if shares_bytes else vectors
     # One whole vector keeps memory busy, unless much arithmetic lies between a thread's loads.
     is_light = weigh(*stage.maths.values()).operations * 32 <= 35 * max(map(frame.bits, names))
     is_whole = vectors.lanes * max(map(frame.bits, names)) >= 8 * VECTOR_BYTES and not gathered
@@ -90,9 +101,6 @@ def general_map(problem: Problem, setting: Setting) -> list[Launch]:
         stage.maths.writes, frame.patterns, setting.threads, frame.is_long(elements),
         vectors, items, across_rows,
     )  # fmt: skip
-    shares_bytes = any(
-        frame.bits(write.name) < 8 and write.name not in vectors.aligned for write in recipe.writes
-    )
     return [
         Launch(
             "map",

@@ -116,10 +116,15 @@ class Operands(OperandsBase[Lanes]):
         if half is None:
             kernel.store(address, value, span.valid)
             return
-        # Another thread may own the byte's other half, so each half has a launch of its own.
-        mine, shift = span.valid & (half == kernel.argument("half")), (half << 2).cast(U8)
-        others = kernel.load(address, U8, count, mine) & (0xF0 >> shift)
-        kernel.store(address, others | value << shift, mine)
+        shift = (half << 2).cast(U8)
+        others = kernel.load(address, U8, count, span.valid) & (0xF0 >> shift)
+        kernel.store(address, others | value << shift, span.valid)
+
+    def is_this_half(self, name: str, position: Position) -> Expr:
+        """Another thread may own a byte's other half, so each half has a launch of its own."""
+        _, half = self._byte(name, self._offset(name, position))
+        assert half is not None
+        return half == self.kernel.argument("half")
 
     def write_all(self, writes: Sequence[Write], visits: Sequence[Visit]) -> None:
         """Every load comes before the first store, so that all of them are in flight at once."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,10 +13,8 @@ from primforge.targets.cpu.emitter import emit
 from primforge.targets.cpu.instruction_sets import InstructionSet
 from primforge.targets.disk_cache import compiled
 
-# Every call into LLVM holds this, so that a child of `fork` never inherits LLVM in mid-change.
-_lock = threading.RLock()
-system.around_fork(_lock.acquire, _lock.release, _lock._at_fork_reinit)  # type: ignore[attr-defined]
-
+# Every call into LLVM holds `system.no_fork`, which also keeps them from each other.
+_MACHINE_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 _library_numbers = itertools.count()
 _unused_libraries: list[Any] = []
 
@@ -56,7 +53,7 @@ def _machine(row: InstructionSet) -> Any:
         triple = f"{row.architecture}-unknown-linux-gnu"
     features = ",".join(f"+{feature}" for feature in row.features)
     machine = llvm.Target.from_triple(triple).create_target_machine(
-        features=features, opt=2, reloc="pic", codemodel="small"
+        features=features, **_MACHINE_OPTIONS
     )
     machine.set_asm_verbosity(True)  # The comments mark loops and spills.
     return machine
@@ -84,7 +81,7 @@ def _translate(text: str, row: InstructionSet, *, to_assembly: bool) -> Any:
 
 
 def assembly(functions: Sequence[Function], row: InstructionSet) -> str:
-    with _lock:
+    with system.no_fork:
         return str(_translate(llvm_text(functions, row), row, to_assembly=True))
 
 
@@ -93,10 +90,16 @@ def load(
 ) -> Code:
     """Compile `functions`, or find them on disk, and link them against `imports`."""
     text = llvm_text(functions, row)
-    with _lock:
+    with system.no_fork:
         llvm = _llvm()
         # The text is all that our generators contribute, so no change to them can go unnoticed.
-        origin = (llvm.llvm_version_info, llvm.get_process_triple(), row.features, text)
+        origin = (
+            llvm.llvm_version_info,
+            llvm.get_process_triple(),
+            row.features,
+            _MACHINE_OPTIONS,
+            text,
+        )
         image = compiled(origin, lambda: _translate(text, row, to_assembly=False))
         while _unused_libraries:
             _unused_libraries.pop().close()

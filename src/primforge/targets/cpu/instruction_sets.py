@@ -60,6 +60,7 @@ INSTRUCTION_SETS = (
 
 
 @functools.cache
+@system.never_forked
 def supported() -> tuple[InstructionSet, ...]:
     """The rows that this processor runs, best first, with its caches and cores filled in."""
     architecture = system.architecture()

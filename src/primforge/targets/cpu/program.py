@@ -14,6 +14,7 @@ from primforge.core.settings import MAX_THREADS
 from primforge.ir.launch import Address, Launch, Schedule
 from primforge.targets.cpu import compiler
 from primforge.targets.cpu.instruction_sets import InstructionSet
+from primforge.targets.cpu.interruption import make_interruptible
 from primforge.targets.cpu.records import SCRATCH
 from primforge.targets.words import word_of
 
@@ -21,6 +22,8 @@ _NANOSECONDS_PER_THREAD = 1500
 """Handing work to a spinning thread and hearing back takes about a third of this."""
 _NANOSECONDS_UNDER_GIL = 5000
 _LONGEST_RUN_NANOSECONDS = 2_000_000
+_LONGEST_PLAIN_TASK_NANOSECONDS = 10_000_000
+"""By an estimate that knows nothing of cache misses, and so may be fifty times too short."""
 _PAGE = 4096
 
 
@@ -50,10 +53,13 @@ class Program(np.ndarray[Any, np.dtype[np.int64]]):
 
 
 def _compiled(launch: Launch, row: InstructionSet) -> _Compiled:
-    key = (launch.generate, launch.recipe, row)
+    has_long_tasks = launch.nanoseconds > _LONGEST_PLAIN_TASK_NANOSECONDS * launch.tasks
+    key = (launch.generate, launch.recipe, row, has_long_tasks)
     found = _kernels.get(key)
     if found is None:
         kernel = launch.generate(launch.recipe, row.capabilities)
+        if has_long_tasks:
+            make_interruptible(kernel)
         code = compiler.load([kernel], row)
         arguments = tuple((name, value.dtype) for name, value in kernel.arguments.items())
         found = _kernels.put(key, _Compiled(code, code.address(kernel.name), arguments))

@@ -34,6 +34,18 @@ SCRATCH = -1
 """In a relocation, the buffer that is the call's scratch. The call's own arrays count from 0."""
 
 
+class Watch(IntEnum):
+    """What lies just before a call's arguments, so that a kernel can find it."""
+
+    POLL = 0
+    """`poll(watch, scratch)` gives 1 to go on, and 0 once the call is interrupted."""
+    WATCHER = 1
+    """The scratch of the thread that may look for signals; 0 if none may."""
+    PYTHON_STATE = 2
+    INTERRUPTED = 3
+    WORDS = 8
+
+
 class Pool(IntEnum):
     """The process's team of threads. A `Member` for each follows; the caller's is the first."""
 
@@ -45,6 +57,9 @@ class Pool(IntEnum):
     MEMORY_ERROR = 4
     MEMORY_MESSAGE = 5
     WORKER = 6
+    POLL = 7
+    MAIN_THREAD = 8
+    """Python runs signal handlers on no other."""
     WORDS = 16
 
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from primforge.core.dtypes import POINTER, S32, S64
 from primforge.ir.expr import Expr, constant, greater, lesser, where
 from primforge.ir.kernel import Function, Variable, advance, integer
-from primforge.targets.cpu.records import SCRATCH, Header, Member, Pool, State, Step
+from primforge.targets.cpu.records import SCRATCH, Header, Member, Pool, State, Step, Watch
 
 PYTHON_FUNCTIONS = (
     "Py_IncRef",
@@ -27,6 +27,7 @@ PYTHON_FUNCTIONS = (
     "PyThread_acquire_lock",
     "PyThread_allocate_lock",
     "PyThread_free_lock",
+    "PyThread_get_thread_ident",
     "PyThread_release_lock",
     "PyThread_start_new_thread",
 )
@@ -34,8 +35,9 @@ PYTHON_FUNCTIONS = (
 _SPINS_BEFORE_SLEEP = 1 << 14
 """About 0.3 ms, which bridges the Python between two calls."""
 _SPINS_BETWEEN_YIELDS = 1 << 8
+_SPINS_BETWEEN_POLLS = 1 << 18
 _RUNS_PER_SHARE = 8
-_NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 20_000_000
+_NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 10_000_000
 _LARGEST_SPARE_SCRATCH = 32 << 20
 _PAGE = 4096
 _ABANDONED = 1 << 62
@@ -126,6 +128,19 @@ def worker(architecture: str) -> Function:
     return code
 
 
+def poll() -> Function:
+    code = _Runner("poll", [POINTER, POINTER])
+    watch, scratch = code.parameters
+    interrupted = advance(watch, Watch.INTERRUPTED, S64)
+    is_watcher = code.get(watch, Watch.WATCHER) == scratch.cast(S64)
+    with code.when(is_watcher & (code.atomic("load", interrupted) == 0)):
+        code.call("PyEval_RestoreThread", code.get(watch, Watch.PYTHON_STATE).cast(POINTER))
+        code.atomic("store", interrupted, code.call_for(S32, "PyErr_CheckSignals").cast(S64))
+        code.call_for(POINTER, "PyEval_SaveThread")
+    code.result = where(code.atomic("load", interrupted) == 0, integer(1), 0)
+    return code
+
+
 class _Launcher(_Runner):
     """`launch(program, result, *arrays) -> result`, a METH_FASTCALL builtin bound to the pool."""
 
@@ -138,8 +153,17 @@ class _Launcher(_Runner):
         self.python_state = self.variable(constant(0, POINTER))
         self.releases_gil = self.get(self.program, Header.RELEASES_GIL) != 0
         with self.team() as threads, self.scratch(threads) as scratch:
+            self.watch = advance(scratch, -Watch.WORDS, S64)
+            self.own = advance(scratch, self.get(self.program, Header.SHARED_BYTES))
+            self.set(self.watch, Watch.INTERRUPTED, 0)
+            self.set(self.watch, Watch.WATCHER, 0)
             with self.when(self.releases_gil):
                 self.python_state.set(self.call_for(POINTER, "PyEval_SaveThread"))
+                self.set(self.watch, Watch.PYTHON_STATE, self.python_state.get())
+                self.set(self.watch, Watch.POLL, self.get(self.pool, Pool.POLL))
+                thread = self.call_for(S64, "PyThread_get_thread_ident")
+                with self.when(thread == self.get(self.pool, Pool.MAIN_THREAD)):
+                    self.set(self.watch, Watch.WATCHER, self.own)
             with self.usual_float_mode(architecture):
                 self.steps(threads, scratch)
             with self.when(self.releases_gil):
@@ -194,7 +218,7 @@ class _Launcher(_Runner):
                 self.set(block.get().cast(POINTER), 0, size)
         address = block.get()
         with self.when(address != 0):
-            yield ((address + 8 + _PAGE - 1) & -_PAGE).cast(POINTER)
+            yield ((address + 8 * (1 + Watch.WORDS) + _PAGE - 1) & -_PAGE).cast(POINTER)
             unwanted = self.variable(address)
             with self.when(self.get(address.cast(POINTER), 0) <= _LARGEST_SPARE_SCRATCH):
                 unwanted.set(self.atomic("exchange", spare, address))
@@ -207,7 +231,7 @@ class _Launcher(_Runner):
 
     def steps(self, threads: Expr, scratch: Expr) -> None:
         cursor = self.variable(advance(self.program, Header.WORDS, S64))
-        own = advance(scratch, self.get(self.program, Header.SHARED_BYTES))
+        own = self.own
         with self.loop(0, self.get(self.program, Header.STEPS)), self.when(self.failed.get() == 0):
             step = cursor.get()
             cursor.set(self.relocate(step, scratch))
@@ -269,17 +293,18 @@ class _Launcher(_Runner):
             member, spins = _member(self.pool, number), self.variable(0)
             found = self.atomic("compare_exchange", member, State.ASSIGNED, State.IDLE)
             with self.when(found == State.RUNNING), self.repeat() as waiting:
-                self.spin(spins)
+                with self.when(self.spin(spins) & _SPINS_BETWEEN_POLLS - 1 == 0):
+                    self.unchecked.set(_NANOSECONDS_BETWEEN_SIGNAL_CHECKS + 1)
+                    stop_if_interrupted(integer(0))
                 waiting.condition = self.atomic("load", member) == State.RUNNING
 
     def look_for_signals(self, step: Expr, tasks: Expr) -> None:
         self.unchecked.set(self.unchecked.get() + tasks * self.get(step, Step.TASK_NANOSECONDS))
         due = self.unchecked.get() > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS
-        with self.when(due & self.releases_gil & (self.failed.get() == 0)):
+        with self.when(due):
             self.unchecked.set(0)
-            self.call("PyEval_RestoreThread", self.python_state.get())
-            self.failed.set(self.call_for(S32, "PyErr_CheckSignals").cast(S64))
-            self.python_state.set(self.call_for(POINTER, "PyEval_SaveThread"))
+            self.call_for(S64, self.get(self.pool, Pool.POLL).cast(POINTER), self.watch, self.own)
+        self.failed.set(self.get(self.watch, Watch.INTERRUPTED))  # A kernel may have polled too.
 
 
 def launcher(architecture: str) -> Function:

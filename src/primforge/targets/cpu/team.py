@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,7 @@ _pool = _new_pool()
 def _forget_workers() -> None:
     """A child of `fork` has none of the parent's threads, and starts its own when it needs them."""
     _pool[[Pool.STARTED, Pool.TAKEN]] = 0
+    _pool[Pool.MAIN_THREAD] = threading.get_ident()
 
 
 system.around_fork(in_child=_forget_workers)
@@ -55,6 +57,7 @@ def set_thread_limit(count: int) -> None:
     _pool[Pool.LIMIT] = count
 
 
+@system.never_forked
 @functools.cache
 def launch_function() -> Callable[..., Any]:
     """`launch(program, result, *arrays)`, which returns `result`. It checks nothing."""
@@ -67,9 +70,15 @@ def launch_function() -> Callable[..., Any]:
         name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
         for name in runner.PYTHON_FUNCTIONS
     }
-    functions = [runner.launcher(baseline.architecture), runner.worker(baseline.architecture)]
+    functions = [
+        runner.launcher(baseline.architecture),
+        runner.worker(baseline.architecture),
+        runner.poll(),
+    ]
     code = compiler.load(functions, baseline, {**imports, "yield_core": system.yield_function()})
     _pool[Pool.WORKER] = code.address("worker")
+    _pool[Pool.POLL] = code.address("poll")
+    _pool[Pool.MAIN_THREAD] = threading.main_thread().ident or 0
     _pool[Pool.MEMORY_ERROR] = id(OutOfMemory)
     _pool[Pool.MEMORY_MESSAGE] = ctypes.addressof(_NO_SCRATCH)
     definition = _MethodDefinition(b"launch", code.address("launch"), _METH_FASTCALL, None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -122,6 +123,7 @@ class CudaDevice(Device):
         self.default_queue = Queue(0, 0, owner=True)
         self.unused_modules: list[Any] = []
         self.unused_streams: list[int] = []
+        self._loans: list[tuple[Any, list[Block]]] = []
         self._library: cublaslt.Library | Declined | None = None
 
     def __enter__(self) -> Any:
@@ -136,7 +138,9 @@ class CudaDevice(Device):
     def adopted_queue(self, handle: int, owner: object) -> Queue:
         if handle in (0, _LEGACY_STREAM):
             return self.default_queue
-        return Queue(handle, handle, None if handle == _PER_THREAD_STREAM else owner)
+        if handle == _PER_THREAD_STREAM:  # It names another stream in every thread.
+            return Queue(-threading.get_ident(), handle)
+        return Queue(handle, handle, owner)
 
     def new_queue(self) -> Queue:
         with self as driver:
@@ -148,7 +152,7 @@ class CudaDevice(Device):
     def buffer(self, handle: Any, nbytes: int, queue: Queue, owner: object = None) -> Buffer:
         return Buffer(Block(self, handle, 0, queue, owner), handle, nbytes)
 
-    def reserve(self, size: int) -> int | None:
+    def reserve(self, size: int, queue: Queue) -> int | None:
         with self as driver:
             status, pointer = driver.cuMemAlloc(size)
         return None if int(status) == _OUT_OF_MEMORY else int(_checked(status, pointer))
@@ -168,6 +172,17 @@ class CudaDevice(Device):
                 _checked(*driver.cuStreamWaitEvent(after.handle, event, 0))
             finally:
                 driver.cuEventDestroy(event)
+
+    def hold(self, blocks: list[Block], queue: Queue) -> None:
+        if not blocks and not self._loans:
+            return
+        with self as driver:
+            while self._loans and not int(driver.cuEventQuery(self._loans[0][0])[0]):
+                driver.cuEventDestroy(self._loans.pop(0)[0])
+            if blocks:
+                event = _checked(*driver.cuEventCreate(_WITHOUT_TIMING))
+                _checked(*driver.cuEventRecord(event, queue.handle))
+                self._loans.append((event, blocks))
 
     def wait(self, queue: Queue) -> None:
         with self as driver:

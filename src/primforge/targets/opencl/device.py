@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from primforge.core import system
 from primforge.core.errors import EngineUnavailable, Error, InvalidArgument, OutOfMemory
 from primforge.ir.capabilities import GpuCapabilities
 from primforge.targets.c_emitter import Source
@@ -141,8 +142,8 @@ class OpenclDevice(Device):
         block = Block(self, handle, (handle.int_ptr << 64) + skew % 16, queue, owner)
         return Buffer(block, offset, nbytes, writeable)
 
-    def reserve(self, size: int) -> Any:
-        opencl, queue = _opencl(), self.default_queue.handle
+    def reserve(self, size: int, queue: Queue) -> Any:
+        opencl = _opencl()
         if size > self.native.max_mem_alloc_size:
             return None
         try:
@@ -150,7 +151,7 @@ class OpenclDevice(Device):
                 handle = opencl.Buffer(self.context, opencl.mem_flags.READ_WRITE, size)
                 # Drivers put off allocating until the first use, when a result may be half written.
                 opencl.enqueue_migrate_mem_objects(
-                    queue, [handle], opencl.mem_migration_flags.CONTENT_UNDEFINED
+                    queue.handle, [handle], opencl.mem_migration_flags.CONTENT_UNDEFINED
                 )
                 return handle
         except OutOfMemory:
@@ -196,7 +197,8 @@ class OpenclDevice(Device):
                 )
 
     def _built(self, *content: Any) -> Any:
-        with _reported(), warnings.catch_warnings(action="ignore"):  # Compilers chatter.
+        # Compilers chatter. Two threads that set the filters at once would leave them changed.
+        with system.no_fork, _reported(), warnings.catch_warnings(action="ignore"):
             program = _opencl().Program(self.context, *content)
             return program.build(self._options, [self.native], cache_dir=False)
 
@@ -261,7 +263,12 @@ def device_in(context: Any, native: Any = None) -> OpenclDevice:
     """The one object for a device, by default the first, of a context."""
     native = context.devices[0] if native is None else native
     key = context.int_ptr, native.int_ptr
-    return _in_contexts.get(key) or _in_contexts.setdefault(key, OpenclDevice(native, context))
+    if (found := _in_contexts.get(key)) is None:
+        # Our caches keep a context for a while after its maker has dropped it, but not its memory.
+        for other in list(_in_contexts.values()):
+            other.pool.release()
+        found = _in_contexts.setdefault(key, OpenclDevice(native, context))
+    return found
 
 
 def default_device(number: int) -> OpenclDevice:

@@ -1,0 +1,112 @@
+"""Measure primforge beside a busy process, and at ten times the usual size.
+
+This needs Linux, two cores and 3 GiB of memory. The exit status is 1 if a goal is missed.
+"""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import timeit
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+import primforge as pf
+from overheads import Figure, in_new_process, mebibytes
+from primforge.api.operations import OPERATIONS
+
+_USUAL_ROWS, _WIDTH = 16_000, 512
+"""Beyond the caches already, so that the larger run meets nothing new but its size."""
+
+
+def _seconds(run: Callable[[], Any], number: int = 1) -> float:
+    return statistics.median(timeit.repeat(run, number=number, repeat=5)) / number
+
+
+def _beside_others(sizes: tuple[int, int, int], others: int) -> tuple[float, float]:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    pf.set_num_threads(2)
+    x, w = np.ones(sizes[:2], np.float32), np.ones(sizes[1:], np.float32)
+    run = pf.Matmul(pf.Desc.of(x), w).bind(x)
+    number = 1 + int(0.3 / _seconds(run))  # Many slices of the scheduler's time.
+    idle = _seconds(run, number)
+    busy = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(others)]
+    try:
+        return idle, _seconds(run, number)
+    finally:
+        for process in busy:
+            process.kill()
+            process.wait()
+
+
+def contention() -> Iterator[Figure]:
+    for sizes in ((32, 384, 384), (128, 768, 768), (1024, 1024, 1024)):
+        for others in (1, 2):
+            idle, loaded = in_new_process(_beside_others, sizes, others)
+            name = f"matmul {'x'.join(map(str, sizes))} beside {others} busy"
+            yield Figure(name, loaded / idle, 3, "times", f"{idle * 1e6:.0f} us when idle")
+
+
+def _calls(x: np.ndarray) -> dict[str, tuple[Any, list[Any]]]:
+    """What makes each primitive for rows like these, and its arguments."""
+    rows, w = pf.Desc.of(x), np.ones((_WIDTH, _WIDTH), np.float32)
+    entries = np.arange(20 * len(x))
+    indices = entries * 7 % _WIDTH, np.arange(len(x) + 1) * 20
+    sparse = scipy.sparse.csr_array((np.ones(entries.size, np.float32), *indices), x.shape)
+    return {
+        "reorder": (lambda: pf.Reorder(rows, layout="ba"), [x]),
+        "matmul": (lambda: pf.Matmul(rows, w), [x]),
+        "inner_product": (lambda: pf.InnerProduct(rows, w), [x]),
+        "sparse_matmul": (lambda: pf.Matmul(pf.Desc.of(sparse), w), [sparse]),
+        "sparse_inner_product": (lambda: pf.InnerProduct(pf.Desc.of(sparse), w), [sparse]),
+        "reduction": (lambda: pf.Reduction(rows, "sum", 0), [x]),
+        "eltwise": (lambda: pf.Eltwise(rows, "gelu_erf"), [x]),
+        "binary": (lambda: pf.Binary(rows, w[0], "add"), [x]),
+        "softmax": (lambda: pf.Softmax(rows), [x]),
+        "layer_norm": (lambda: pf.LayerNorm(rows), [x]),
+        "concat": (lambda: pf.Concat([rows, rows], 1), [x, x]),
+        "sum": (lambda: pf.Sum([rows, rows]), [x, x]),
+    }
+
+
+def _at_size(name: str, rows: int) -> tuple[float, float]:
+    """The seconds of a call, and the MiB that binding and running take beyond the tensors."""
+    create, inputs = _calls(np.ones((rows, _WIDTH), np.float32))[name]
+    primitive = create()
+    out = pf.Tensor(primitive.desc("dst"))
+    out.numpy()[...] = 1
+    before = mebibytes("VmRSS")
+    with open("/proc/self/clear_refs", "w") as peak:
+        peak.write("5")
+    return _seconds(primitive.bind(*inputs, out=out)), max(mebibytes("VmHWM") - before, 0)
+
+
+def scaling() -> Iterator[Figure]:
+    for name in OPERATIONS:
+        usual, large = (in_new_process(_at_size, name, _USUAL_ROWS * each) for each in (1, 10))
+        detail = f"{usual[0] * 1e3:.1f} ms, then {large[0] * 1e3:.1f}"
+        yield Figure(
+            f"{name}, time at ten times the size", large[0] / usual[0], 20, "times", detail
+        )
+        detail = f"{usual[1]:.1f} MiB at the usual size"
+        yield Figure(
+            f"{name}, memory beyond its tensors", large[1], round(16 + 10 * usual[1]), "MiB", detail
+        )
+
+
+def main() -> int:
+    met = True
+    for check in (contention, scaling):
+        for figure in check():
+            print(figure, flush=True)
+            met &= figure.met
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,142 @@
+"""No schedule touches a byte that is not its own. A fault here ends the process.
+
+With PRIMFORGE_TEST_ENGINE=opencl, run this file under Oclgrind, which reports such bytes and races.
+"""
+
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import primforge as pf
+from primforge import schedule
+from primforge.api.operations import OPERATIONS
+from primforge.bench import reference
+from tests.support.compare import (
+    ENGINE,
+    Call,
+    Operand,
+    Strided,
+    assert_same,
+    check,
+    sample,
+    substitute,
+)
+from tests.support.guarded import guarded, guarded_bytes
+from tests.support.processes import run_python
+from tests.support.strategies import MULTIPLIER, PRIMITIVES, SEED, Dice
+
+ON_CPU = ENGINE == "cpu"
+BY_COLUMNS = Strided((1, 0))
+either_end = pytest.mark.parametrize("at_end", [True, False] if ON_CPU else [True])
+
+
+def product(rows, depth, columns, batch=(), weights=Strided(), role="fixed", **more):  # noqa: B008
+    arguments = {
+        "src": Operand((*batch, rows, depth)),
+        "weights": Operand((*batch, depth, columns), placement=weights, role=role),
+        "bias": Operand((columns,)),
+    }
+    return Call("matmul", arguments | more, style="class")
+
+
+def reduction(shape, axes):
+    return Call("reduction", {"src": Operand(shape), "algorithm": "sum", "axes": axes})
+
+
+# Small random problems seldom reach these kernels, or their chunks, blocks and parts.
+AWKWARD = [
+    Call("reorder", {"src": Operand((37, 71)), "out": Operand((37, 71), placement=BY_COLUMNS)}),
+    Call("reorder", {"src": Operand((3, 91)), "out": Operand((3, 91), "s8", placement=BY_COLUMNS)}),
+    Call("eltwise", {"src": Operand((20_001,)), "algorithm": "abs", "dtype": "f16"}),
+    reduction((3, 70_001), 1),
+    reduction((4099, 19), 0),
+    Call("softmax", {"src": Operand((3, 1001), fill="normal")}),
+    Call("softmax", {"src": Operand((21, 133), fill="normal"), "axis": 0}),
+    product(5, 7, 3, batch=(9,)),
+    product(3, 131, 23, weights=BY_COLUMNS),
+    product(7, 35, 69),
+    product(37, 29, 43, post_ops=[reference.Eltwise("tanh")]),
+    *[product(41, 2101, 581, role="constant"), product(41, 2101, 581, weights=BY_COLUMNS)] * ON_CPU,
+]
+
+
+def check_guarded(call, configuration, at_end):
+    """An operand's seed says at which end its own guard is."""
+
+    def turned(_, operand):
+        return replace(operand, seed=operand.seed & ~3 | (0 if at_end else 3))
+
+    arguments = substitute(call.arguments, "", turned)
+    with guarded(at_end) as seen:
+        check(replace(call, arguments=arguments, configuration=configuration))
+    return seen
+
+
+def check_sparse(side, columns, at_end):
+    def placed(values):
+        array = guarded_bytes(values.nbytes, at_end).view(values.dtype).reshape(values.shape)
+        array[...] = values
+        return array
+
+    random, step = np.random.default_rng(columns), 1 if side == "src" else -1
+    # One row is long enough to be summed in parts, and the last is empty.
+    kept = np.repeat(np.int32(range(6)), [3, 0, 700, 1, 9, 0])
+    indices = (kept, random.integers(0, 37, kept.size, np.int32))[::step]
+    values, elements = sample(kept.shape), np.zeros((6, 37)[::step], np.float32)
+    np.add.at(elements, indices, values)
+    desc, dense = pf.Desc.coo(elements.shape, "f32", kept.size), sample((37, columns)[::step])
+    with guarded(at_end) as seen:
+        matrix = pf.Tensor(desc, (placed(values), *indices))
+        got = pf.matmul(*(matrix, placed(dense))[::step])
+    assert_same(got, np.matmul(*(elements, dense)[::step]))
+    return seen
+
+
+def kernels_in_the_source():
+    folder = Path(schedule.__file__).parent / ("cpu" if ON_CPU else "gpu")
+    text = "".join(path.read_text() for path in folder.glob("*.py"))
+    names = re.findall(r'(?:Launch|_launch)\(\s*"(\w+)"(?: if \w+ else "(\w+)")?', text)
+    return {name for pair in names for name in pair} - {"", "library_product"}
+
+
+def test_every_primitive_has_problems():
+    assert set(PRIMITIVES) == {operation.name for operation in OPERATIONS.values()}
+
+
+@either_end
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_random_problems(name, configuration, at_end):
+    for kind in range(max(1, round(4 * MULTIPLIER))):
+        call = PRIMITIVES[name].build(Dice(f"{SEED} {kind}", 0), styles=["function", "class"])
+        check_guarded(call, configuration, at_end)
+
+
+@either_end
+def test_every_kernel_is_reached(configuration, at_end):
+    seen = set().union(*(check_guarded(call, configuration, at_end) for call in AWKWARD))
+    for side, columns in [("src", 1), ("src", 19), ("src", 149), ("weights", 5)]:
+        seen |= check_sparse(side, columns, at_end)
+    assert configuration.schedules == "general" or seen == kernels_in_the_source()
+
+
+@pytest.mark.skipif(not ON_CPU, reason="Oclgrind reports, and does not end the process")
+def test_a_scratch_area_that_is_too_small_is_caught():
+    script = """
+        import os, signal
+        from primforge.schedule.cpu import reductions
+        from tests.support.guarded import guarded
+
+        honest = reductions.general_reduction
+        reductions.general_reduction = lambda *given: honest(*given)._replace(scratch_bytes=64)
+        if not (child := os.fork()):
+            with guarded(at_end=True):
+                pf.softmax(np.ones((9, 100), np.float32))
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGSEGV)
+    """
+    assert run_python(script, PYTHONPATH=os.pathsep.join(sys.path)) == "True"
