@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 
+from primforge.core import system
 from primforge.core.foreign import is_text, plain_text, reason, shown
 
 

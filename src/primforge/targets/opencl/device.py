@@ -54,7 +54,8 @@ def native_devices() -> list[Any]:
             "no driver offers a device with OpenCL 1.2. Install your GPU maker's, or PoCL "
             "(pocl-opencl-icd on Debian and Ubuntu) to run on the processor."
         )
-    return sorted(found, key=lambda device: not device.type & opencl.device_type.GPU)
+    # A driver that is registered twice offers its devices twice.
+    return sorted(dict.fromkeys(found), key=lambda device: not device.type & opencl.device_type.GPU)
 
 
 @contextlib.contextmanager
