@@ -22,6 +22,7 @@ import numpy as np
 import primforge as pf
 from primforge.core import system
 from primforge.targets.disk_cache import statistics
+from tests.support.compare import check
 from tests.support.strategies import PRIMITIVES, Dice
 
 PROBLEMS = INVALID_CALLS = 100_000
@@ -49,15 +50,13 @@ def _check_kind(seed, kind):
     for variant in range(SIZES_OF_A_KIND):
         outcome = "right"
         # A crash's stack shows no arguments, so the problem goes by the name of its frame.
-        code = compile(
-            "check(problem(seed, kind, variant))", f"problem{seed, kind, variant}", "eval"
-        )
+        frame = compile("check(call)", f"problem{seed, kind, variant}", "eval")
         try:
-            eval(code)
+            eval(frame, {"check": check, "call": problem(seed, kind, variant)})
         except Exception as error:
             outcome = "refused" if isinstance(error, pf.Error) else "wrong"
             if not counts[outcome]:
-                reason = "".join(traceback.format_exception_only(error))[:400]
+                reason = "".join(traceback.format_exception_only(error))[:400].strip()
                 print(f"{outcome}: problem({seed}, {kind}, {variant}): {reason}", flush=True)
         counts[outcome] += 1
     counts["kernels"] = statistics.compiled - before
