@@ -140,3 +140,14 @@ def test_a_scratch_area_that_is_too_small_is_caught():
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGSEGV)
     """
     assert run_python(script, PYTHONPATH=os.pathsep.join(sys.path)) == "True"
+
+
+@either_end
+@pytest.mark.parametrize("inner", [(0,), (1, 0), (0, 3)])
+def test_a_sum_of_nothing_reads_nothing(configuration, inner, at_end):
+    arguments = {
+        "src": Operand((5, *inner)),
+        "weights": Operand((63, *inner)),
+        "bias": Operand((63,)),
+    }
+    assert check_guarded(Call("inner_product", arguments), configuration, at_end)

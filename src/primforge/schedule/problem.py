@@ -9,6 +9,7 @@ from typing import NamedTuple
 from primforge.core.layout import Layout
 from primforge.ir.expr import Expr, walk
 from primforge.ir.stage import Access, Fold, FoldMaths, operand_names
+from primforge.maths.reductions import identity
 from primforge.schedule.nest import Axis, Nest, nests_of
 
 
@@ -69,7 +70,18 @@ def _distinct_elements(layout: Layout) -> int:
     return math.prod([each.size for each in layout.dimensions if each.stride or each.blocks])
 
 
+def _of_nothing(maths: FoldMaths) -> FoldMaths:
+    """Rows without elements must read none, not even one that would be the same all along them."""
+    passes = tuple(
+        tuple(each._replace(value=identity(each.kind, each.value.dtype)) for each in reduces)
+        for reduces in maths.passes
+    )
+    return FoldMaths(passes, row_writes=maths.row_writes)
+
+
 def problems_of(stage: Fold) -> list[Problem]:
+    if any(stage.shape[axis] == 0 for axis in stage.reduced_axes):
+        stage = stage._replace(maths=_of_nothing(stage.maths))
     names = names_used(stage.maths)
     layouts = [stage.accesses[name].layout for name in names]
     guide = 0  # A map follows its result. A reduction follows the largest thing that it reads.

@@ -94,7 +94,7 @@ def general_map(problem: Problem, setting: Setting) -> list[Launch]:
     )
     vectors = Vectors(last) if shares_bytes else vectors
     # One whole vector keeps memory busy, unless much arithmetic lies between a thread's loads.
-    is_light = weigh(*stage.maths.values()).operations * 32 <= 35 * max(map(frame.bits, names))
+    is_light = weigh(*stage.maths.values()).operations * 2 <= 3 * max(map(frame.bits, names))
     is_whole = vectors.lanes * max(map(frame.bits, names)) >= 8 * VECTOR_BYTES and not gathered
     items = 1 if is_small or (is_whole and is_light) else 2 if gathered and vectors.lanes > 2 else 4
     recipe = MapRecipe(

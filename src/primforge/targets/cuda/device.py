@@ -265,7 +265,12 @@ class CudaDevice(Device):
         with self:
             start = self._library.launcher(product, addresses, queue.handle)
 
+        current, ours = self._driver.cuCtxGetCurrent, int(self._context)
+
         def launch() -> None:
+            if int(current()[1] or 0) == ours:
+                start()
+                return
             with self:
                 start()
 
