@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import primforge as pf
-from primforge.api.request import MAX_POST_OPS, Options
+from primforge.api.request import MAX_POST_OPS, MAX_SOURCES, Options
 from primforge.api.tracing import MAX_TRACE_STEPS
 from primforge.core.dtypes import DTYPES
 from primforge.core.layout import MAX_RANK
@@ -152,4 +152,4 @@ def test_the_reference_has_the_formula_and_defaults_of_each_activation():
 
 def test_the_reference_has_the_limits():
     limits = [int(most) for _, most in table_under("Limits") if most.isdecimal()]
-    assert limits == [MAX_RANK, MAX_POST_OPS, MAX_TRACE_STEPS, MAX_THREADS]
+    assert limits == [MAX_RANK, MAX_SOURCES, MAX_POST_OPS, MAX_TRACE_STEPS, MAX_THREADS]

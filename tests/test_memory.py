@@ -2,8 +2,11 @@
 
 import sys
 
+import numpy as np
 import pytest
 
+import primforge as pf
+from primforge.core import system
 from tests.support.processes import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs a limit on addresses")
@@ -41,3 +44,22 @@ def test_each_failed_allocation_is_out_of_memory_and_writes_nothing():
         print("done")
     """
     assert run_python(script) == "done"
+
+
+def test_more_than_the_machine_has_is_refused_even_if_the_system_would_promise_it(monkeypatch):
+    monkeypatch.setattr(system, "memory_bytes", lambda: 1 << 20)
+    one, out, zero = np.ones(1, np.float32), np.ones((2, 1 << 10), np.float32), np.zeros(1, "i4")
+    names = {
+        "wide": np.broadcast_to(one, (1 << 10, 1 << 10)),
+        "tall": pf.Tensor(pf.Desc.coo((1 << 19, 1), "f32", 1), (one, zero, zero)),
+    }
+    for name in (
+        "a result",
+        "a tensor",
+        "a constant",
+        "swapped bytes",
+        "scratch",
+        "a sparse matrix's pointers",
+    ):
+        with pytest.raises(pf.OutOfMemory):
+            eval(CALLS[name], {"pf": pf, "np": np, "one": one, "out": out, **names})

@@ -20,6 +20,7 @@ from primforge.api.resolve import overlaps_itself
 from primforge.api.sparse_interchange import is_sparse as is_sparse
 from primforge.api.sparse_interchange import matrix_of, not_dense
 from primforge.api.tensor import Tensor, wrap
+from primforge.core import system
 from primforge.core.description import ARRAY_DESCRIBERS, Desc, describe, simplified
 from primforge.core.dtypes import BF16, DTYPES, E8M0, F8_E4M3, F8_E5M2, DType, unpacked
 from primforge.core.errors import Error, InvalidArgument, OutOfMemory
@@ -176,6 +177,7 @@ def _native_copy(array: Array, argument: str) -> Array:
     if argument == "out" and array.size:
         _refuse_overlap(array)
     try:
+        system.check_fits(array.nbytes)
         copy = array.astype(_BY_NUMPY_NAME[array.dtype.name].numpy)
     except MemoryError:
         raise _too_large(argument) from None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from primforge.core import system
 from primforge.core.dtypes import DType
 from primforge.core.errors import OutOfMemory
 from primforge.core.layout import Layout
@@ -56,6 +57,7 @@ address_of = _address_reader()
 def allocate(nbytes: int, zeroed: bool = False) -> Array:
     """Aligned bytes. Zeroed ones cost no more until they are touched."""
     try:
+        system.check_fits(nbytes)
         block = (np.zeros if zeroed else np.empty)(nbytes + ALIGNMENT, BYTE)
     except (MemoryError, ValueError, OverflowError):
         raise OutOfMemory(

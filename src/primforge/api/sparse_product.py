@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,9 +16,13 @@ from primforge.api.placement import choose_device
 from primforge.api.sparse_indices import Compressed, compressed, expanded, index_type
 from primforge.api.sparse_interchange import Matrix, is_sparse, matrix_of, not_dense
 from primforge.api.tensor import asarray
+from primforge.core import system
 from primforge.core.description import Desc
 from primforge.core.errors import Error, OutOfMemory
 from primforge.ops.sparse_matmul import LONGEST_SEGMENT, SparseOperation
+
+_BYTES_PER_ROW = 16
+"""At the least: a pointer, and the first entry, the stop and the number of a segment."""
 
 
 def sparse_operation(name: str) -> SparseOperation:
@@ -80,7 +85,9 @@ def checked_rows(operation: SparseOperation, side: str, matrix: Matrix) -> Compr
     """The indices by the axis that the result keeps."""
     Desc(matrix.shape, "u8")  # It refuses a shape whose size overflows.
     try:
-        return matrix.checked(side, transposed=operation.axes(side, 2).sparse_rows == 1)
+        kept = operation.axes(side, 2).sparse_rows
+        system.check_fits(_BYTES_PER_ROW * matrix.shape[kept] + 4 * matrix.nnz)
+        return matrix.checked(side, transposed=kept == 1)
     except MemoryError:
         raise OutOfMemory(
             f"{side} has shape {matrix.shape} and {matrix.nnz:,} entries, and there is no memory "
@@ -114,6 +121,7 @@ def densified(matrix: Matrix) -> Array:
     stored = asarray(matrix.values)
     values = stored.numpy()
     try:
+        system.check_fits(math.prod(matrix.shape) * values.itemsize)
         dense = np.zeros(matrix.shape, values.dtype)
     except (MemoryError, ValueError):
         raise OutOfMemory(

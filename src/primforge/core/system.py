@@ -71,6 +71,20 @@ def cache_bytes(level: int) -> int | None:
     return None
 
 
+@functools.cache
+def memory_bytes() -> int:
+    """All the memory and swap space, or more than any if the system does not tell."""
+    lines = _read(Path("/proc/meminfo")).splitlines() if IS_LINUX else []
+    found = [line.split()[1] for line in lines if line.startswith(("MemTotal:", "SwapTotal:"))]
+    return 1024 * sum(map(int, found)) or 1 << 50
+
+
+def check_fits(nbytes: int) -> None:
+    """A system that overcommits would grant any amount, and kill the process when it is used."""
+    if nbytes > memory_bytes():
+        raise MemoryError
+
+
 def processor_name() -> str:
     if IS_LINUX:
         for line in _read(Path("/proc/cpuinfo")).splitlines():

@@ -300,8 +300,18 @@ class _Across(_Generator):
                 stash = None if stashed is None else (stashed, self.stash(index, row - self.first))
                 place = moved(position, self.last_axis, index), span, known
                 self.accumulate(reduces, partials, place, stash)
+                ahead = index + kernel.argument("run")
+                self._prefetch(moved(position, self.last_axis, ahead), span)
             for reduce, partial in zip(reduces, partials, strict=True):
                 self._flush(reduce, row, partial.get())
+
+    def _prefetch(self, position: Position, span: Span) -> None:
+        """A few short runs of memory at a time are too little for the hardware to follow."""
+        for name, dtype, steps, _ in self.recipe.patterns if span.used is None else ():
+            if steps[span.axis] == "unit" and steps[self.last_axis] != "zero":
+                address = self.operands.address(name, position)
+                for offset in range(0, dtype.bytes_for(span.lanes), CACHE_LINE):
+                    self.kernel.prefetch(advance(address, offset), 2)
 
     def _flush(self, reduce: Reduce, row: Expr, partial: Expr) -> None:
         kernel, dtype = self.kernel, partial.dtype

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from primforge.core import system
 from primforge.core.cache import BoundedCache
 from primforge.core.dtypes import DType
 from primforge.core.errors import OutOfMemory, Unsupported
@@ -80,7 +81,7 @@ def assemble(schedule: Schedule, arrays: Mapping[str, int], row: InstructionSet)
         places[name] = SCRATCH, shared
         shared += _pages(size)
     own = _pages(max([launch.scratch_bytes for launch in launches], default=0))
-    if shared + own * MAX_THREADS >= 1 << 62:
+    if shared + own > system.memory_bytes():
         raise OutOfMemory(f"The call needs {shared + own:,} bytes of scratch. Use smaller tensors.")
 
     steps, most = [], 1

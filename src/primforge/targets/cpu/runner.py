@@ -34,7 +34,8 @@ PYTHON_FUNCTIONS = (
 
 _SPINS_BEFORE_SLEEP = 1 << 14
 """About 0.3 ms, which bridges the Python between two calls."""
-_SPINS_BETWEEN_YIELDS = 1 << 8
+_SPINS_BETWEEN_YIELDS = 1 << 12
+"""Yielding sooner would hand a busy neighbour our share of the core between two short calls."""
 _SPINS_BETWEEN_POLLS = 1 << 18
 _RUNS_PER_SHARE = 8
 _NANOSECONDS_BETWEEN_SIGNAL_CHECKS = 10_000_000
