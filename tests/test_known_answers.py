@@ -303,3 +303,17 @@ def test_a_step_beyond_64_bits_does_not_spoil_a_result_that_fits():
     assert pf.binary(stored, 2, "add", src_zero_point=2).tolist() == stored.tolist()
     assert pf.sum([top, top, -top]).tolist() == top.tolist()
     assert pf.binary(top, top, "mul", dtype="f64").tolist() == [2.0**126]
+
+
+def test_large_integers_that_cancel_leave_an_exact_result():
+    def times(*factors):
+        return [pf.post.binary("mul", np.int64([factor])) for factor in factors]
+
+    instants, large = 1_700_000_000 * 10**9 + np.arange(3000) * 7_777_777_777, np.int64([2**62])
+    got = pf.binary(instants + 10**9, instants, "sub", post_ops=times(10**9))
+    assert set(got.tolist()) == {10**18}
+    assert pf.binary(large + 2**37, large, "sub", post_ops=times(2**62)).tolist() == [2**63 - 1]
+    chain = [*times(2**62, 0), pf.post.binary("add", large), *times(2**62)]
+    assert pf.binary(large, large, "mul", post_ops=chain).tolist() == [2**63 - 1]
+    root = pf.binary(large, large, "mul", dtype="f64", post_ops=[pf.post.eltwise("sqrt")])
+    assert root.tolist() == [2.0**62]

@@ -351,7 +351,8 @@ ENDLESS = {
     "sum": "pf.reduction(ones(1 << 44), 'sum')",
     "maximum of columns": "pf.reduction(np.broadcast_to(square[0], (1 << 40, 400)), 'max', 0)",
     "product": "pf.matmul(ones(64, 1 << 36), ones(1 << 36, 64))",
-    "dot products": "pf.matmul(ones(2, 1 << 40), ones(1 << 40, 3))",
+    "few rows": "pf.matmul(ones(2, 1 << 40), ones(1 << 40, 3))",
+    "dot products": "pf.matmul(zeros(4), zeros(64).T)",
 }
 
 
@@ -359,11 +360,17 @@ ENDLESS = {
 @pytest.mark.parametrize("count", [1, 2])
 def test_ctrl_c_reaches_into_a_task(count):
     script = f"""
-        import signal
+        import mmap, signal
         signal.signal(signal.SIGVTALRM, signal.default_int_handler)
 
         def ones(*shape):
             return np.broadcast_to(np.float32(1), shape)
+
+        def zeros(rows):
+            # Contiguous rows of 2^34 elements, in pages that are never written.
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            line = np.frombuffer(mmap.mmap(-1, (4 << 34) + 4 * rows, flags, mmap.PROT_READ), "f")
+            return np.lib.stride_tricks.as_strided(line, (rows, 1 << 34), (4, 4))
 
         for call in {ENDLESS!r}.values():
             run = eval("lambda: " + call)
@@ -374,7 +381,7 @@ def test_ctrl_c_reaches_into_a_task(count):
                 multiply()
                 print("stopped")
     """
-    assert run_python(PRODUCT + script, PRIMFORGE_NUM_THREADS=count).split() == ["stopped"] * 4
+    assert run_python(PRODUCT + script, PRIMFORGE_NUM_THREADS=count).split() == ["stopped"] * 5
 
 
 def test_a_kernel_that_can_be_interrupted_gives_the_same_bits(monkeypatch):
@@ -438,3 +445,29 @@ def test_a_spawned_worker_runs_a_primitive_that_it_is_sent():
     x, w = sample((200, 300)), sample((300, 100))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert_same(pool.submit(pf.Matmul(pf.Desc.of(x), w), x).result(PATIENCE_SECONDS), x @ w)
+
+
+@with_fork
+def test_a_child_forked_by_a_signal_handler_gets_an_error_and_can_go_on():
+    script = """
+        import signal, warnings
+        warnings.simplefilter("ignore")
+        ones = np.broadcast_to(np.float32(1), 1 << 44)
+
+        def fork(*_):
+            if child := os.fork():
+                print(os.waitpid(child, 0)[1])
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGVTALRM, fork)
+        primitive = pf.Reduction(pf.Desc.of(ones), "sum")
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.3)
+        try:
+            primitive(ones)
+        except pf.Error as error:
+            multiply()
+            os._exit("forked" not in str(error))
+        except KeyboardInterrupt:
+            multiply()
+    """
+    assert run_python(PRODUCT + script, PRIMFORGE_NUM_THREADS=2) == "0"

@@ -87,6 +87,8 @@ class Repeat:
 
     body: list[Statement] = field(default_factory=list)
     condition: Expr | None = None
+    is_short: bool = False
+    """It has some thousands of turns at most, so it need not look out for an interruption."""
 
 
 class Call(NamedTuple):
@@ -243,13 +245,14 @@ class Function:
         step: Expr | int = 1,
         *,
         never_empty: bool = False,
+        is_short: bool = False,
     ) -> Iterator[Expr]:
         """`for index in range(start, stop, step)`, for a positive step."""
         start, stop, step = (self.let(lift(bound, self.index)) for bound in (start, stop, step))
         with self.inside(self._block) if never_empty else self.when(start < stop):
             counter = self.variable(start)
             with self.repeat() as statement:
-                index = counter.get()
+                index, statement.is_short = counter.get(), is_short
                 yield index
                 counter.set(index + step)
                 statement.condition = index + step < stop

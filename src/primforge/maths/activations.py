@@ -13,6 +13,7 @@ from primforge.maths import elementary
 from primforge.maths.conversions import convert, exponent_bias
 from primforge.maths.elementary import LOG_TWO, Scalar, clamp, exp_factors, exp_limits
 from primforge.maths.integer_activations import INTEGER_ACTIVATIONS
+from primforge.maths.integers import as_real, may_saturate
 
 Formula = Callable[..., Expr]
 
@@ -71,7 +72,7 @@ def activate(
         exact = INTEGER_ACTIVATIONS[entry.name](x, scalar, *(value for value, _ in taken))
         if exact is not None:
             return exact
-    x = convert(x, real)
+    x = as_real(x, real) if may_saturate(x) else convert(x, real)
     parameters = [(constant if value in easy else scalar)(value, real) for value, easy in taken]
     return entry.formula(x, *parameters)
 

@@ -8,8 +8,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from primforge.core.dtypes import F32, S32, S64, U64, DType
-from primforge.ir.expr import Expr, constant, where
+from primforge.ir.expr import Expr, constant, greater, lesser, where
 
 _CORNERS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 
@@ -57,6 +59,18 @@ class _Unsaturated(NamedTuple):
 _unsaturated: dict[int, _Unsaturated] = {}
 
 
+def _before_saturating(value: Expr) -> _Unsaturated:
+    """Its estimate starts afresh from the exact bits, so that errors do not grow along a chain."""
+    if not may_saturate(value):
+        return _Unsaturated(value, value.cast)
+
+    def estimate(real: DType) -> Expr:
+        largest = float(np.finfo(real.numpy).max)  # An infinity times 0 would be no number.
+        return lesser(greater(as_real(value, real), -largest), largest)
+
+    return _Unsaturated(_unsaturated[id(value)].wrapped, estimate)
+
+
 def exactly(
     formula: Callable[..., Expr], extremes: Sequence[int], *operands: Expr, unsigned: bool
 ) -> Expr:
@@ -73,7 +87,7 @@ def exactly(
         if (low >= 0 and not any(map(may_saturate, operands))) or (unsigned and high > S64.highest)
         else S64
     )
-    parts = [_unsaturated.get(id(each)) or _Unsaturated(each, each.cast) for each in operands]
+    parts = list(map(_before_saturating, operands))
     wrapped = formula(*(part.wrapped.cast(dtype) for part in parts))
     whole = _Unsaturated(
         wrapped, functools.cache(lambda real: formula(*(part.estimate(real) for part in parts)))

@@ -36,6 +36,27 @@ class Queue(NamedTuple):
     """What keeps the queue alive. Without one, its maker may destroy it after any call."""
 
 
+class Exclusive:
+    """A lock that refuses a signal handler whose own thread holds it, where another would hang."""
+
+    def __init__(self) -> None:
+        self._lock, self._is_held = threading.RLock(), False
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self._is_held:
+            self._lock.release()
+            raise Unsupported(
+                "A signal handler called a kernel that its thread was launching. Make the call "
+                "after the handler has returned."
+            )
+        self._is_held = True
+
+    def __exit__(self, *_: object) -> None:
+        self._is_held = False
+        self._lock.release()
+
+
 class Block:
     """One allocation: ours, or part of another library's that `owner` keeps alive."""
 
@@ -183,15 +204,15 @@ class Device:
     def claim(self, buffers: Iterable[Buffer], queue: Queue) -> None:
         """Make `queue` wait for what other queues have been given to do with these."""
         self.check_process()
-        others = {}
-        for buffer in buffers:
-            block = buffer.block
-            for last in (block.queue, block.lender and block.lender()):
-                if last and last.key != queue.key:
-                    others[last.key] = last
-            block.queue = queue
-        for other in others.values():
-            self.order(other, queue)
+        with self._submitting:
+            blocks = [buffer.block for buffer in buffers]
+            earlier = [block.queue for block in blocks]
+            earlier += [block.lender() for block in blocks if block.lender]
+            for other in {each.key: each for each in earlier if each}.values():
+                if other.key != queue.key:
+                    self.order(other, queue)
+            for block in blocks:
+                block.queue = queue
 
     @contextlib.contextmanager
     def using(self, buffers: Sequence[Buffer], queue: Queue) -> Iterator[None]:
@@ -199,12 +220,14 @@ class Device:
         self.check_process()
         with self._submitting:  # Else another thread could claim a buffer, and launch before us.
             self.claim(buffers, queue)
-            yield
-            blocks = [buffer.block for buffer in buffers]
-            theirs = {(each := block.lender()).key: each for block in blocks if block.lender}
-            for key in theirs.keys() - {queue.key}:
-                self.order(queue._replace(owner=True), theirs[key])
-            self.hold([block for block in blocks if block.is_on_loan], queue)
+            try:
+                yield
+            finally:
+                blocks = [buffer.block for buffer in buffers]
+                theirs = {(each := block.lender()).key: each for block in blocks if block.lender}
+                for key in theirs.keys() - {queue.key}:
+                    self.order(queue._replace(owner=True), theirs[key])
+                self.hold([block for block in blocks if block.is_on_loan], queue)
 
     def hold(self, blocks: list[Block], queue: Queue) -> None:
         """Keep these until `queue` has finished what it has now. Only CUDA is lent any."""

@@ -210,13 +210,15 @@ class _Generator:
             ahead = kernel.let(
                 advance(advance(panel, self.next_block(), dtype), strip * depth * pace)
             )
-        with kernel.loop(0, whole, recipe.unroll) as index:
+        # Only a lone strip on packed panels takes the whole depth as one chunk.
+        is_short = recipe.right != "packed" or recipe.prefetches > 0
+        with kernel.loop(0, whole, recipe.unroll, is_short=is_short) as index:
             for offset in range(recipe.unroll):
                 step(index + offset)
             for line in range(recipe.prefetches):
                 kernel.prefetch(advance(advance(ahead, index * pace), line * CACHE_LINE), 2)
         if recipe.unroll > 1:
-            with kernel.loop(whole, depth) as index:
+            with kernel.loop(whole, depth, is_short=True) as index:
                 step(index)
         return tile.totals()
 

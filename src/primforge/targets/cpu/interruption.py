@@ -11,9 +11,7 @@ from primforge.ir import kernel as ir
 from primforge.targets.cpu.records import Watch
 
 TURNS_BETWEEN_POLLS = 1 << 19
-_CROWDED_LOOP = 12
-"""A loop that carries this many vectors would spill them around a call. The one outside it asks."""
-_TURNS_OF_A_CROWDED_LOOP = 256
+_TURNS_OF_A_SHORT_LOOP = 256
 
 
 def _loops(statements: list[ir.Statement]) -> list[ir.Repeat]:
@@ -27,11 +25,6 @@ def _loops(statements: list[ir.Statement]) -> list[ir.Repeat]:
     return found
 
 
-def _is_crowded(loop: ir.Repeat) -> bool:
-    carried = {each.variable for each in loop.body if isinstance(each, ir.Assign)}
-    return not _loops(loop.body) and sum(each.lanes > 1 for each in carried) >= _CROWDED_LOOP
-
-
 def make_interruptible(kernel: ir.Kernel) -> None:
     with kernel.inside(kernel.prologue):
         turns = kernel.variable(TURNS_BETWEEN_POLLS)
@@ -40,11 +33,12 @@ def make_interruptible(kernel: ir.Kernel) -> None:
     while pending:
         loop = pending.pop()
         inner = _loops(loop.body)
-        pending += [each for each in inner if not _is_crowded(each)]
+        pending += [each for each in inner if not each.is_short]
         assert loop.condition is not None
         with kernel.inside(loop.body):
             turns.set(
-                turns.get() - (_TURNS_OF_A_CROWDED_LOOP if any(map(_is_crowded, inner)) else 1)
+                turns.get()
+                - (_TURNS_OF_A_SHORT_LOOP if any(each.is_short for each in inner) else 1)
             )
             with kernel.when(turns.get() <= 0):
                 poll = kernel.load(ir.advance(watch, Watch.POLL, S64), POINTER)

@@ -43,6 +43,9 @@ class Watch(IntEnum):
     """The scratch of the thread that may look for signals; 0 if none may."""
     PYTHON_STATE = 2
     INTERRUPTED = 3
+    POOL = 4
+    FORKS = 5
+    """The pool's count, when the call began."""
     WORDS = 8
 
 
@@ -60,6 +63,10 @@ class Pool(IntEnum):
     POLL = 7
     MAIN_THREAD = 8
     """Python runs signal handlers on no other."""
+    FORKS = 9
+    """How many lie between this process and the first."""
+    FORK_ERROR = 10
+    FORK_MESSAGE = 11
     WORDS = 16
 
 

@@ -137,6 +137,12 @@ def poll() -> Function:
     with code.when(is_watcher & (code.atomic("load", interrupted) == 0)):
         code.call("PyEval_RestoreThread", code.get(watch, Watch.PYTHON_STATE).cast(POINTER))
         code.atomic("store", interrupted, code.call_for(S32, "PyErr_CheckSignals").cast(S64))
+        pool = code.get(watch, Watch.POOL).cast(POINTER)
+        has_forked = code.get(pool, Pool.FORKS) != code.get(watch, Watch.FORKS)
+        with code.when(has_forked & (code.atomic("load", interrupted) == 0)):
+            fields = Pool.FORK_ERROR, Pool.FORK_MESSAGE
+            code.call("PyErr_SetString", *(code.get(pool, at).cast(POINTER) for at in fields))
+            code.atomic("store", interrupted, 1)
         code.call_for(POINTER, "PyEval_SaveThread")
     code.result = where(code.atomic("load", interrupted) == 0, integer(1), 0)
     return code
@@ -162,6 +168,8 @@ class _Launcher(_Runner):
                 self.python_state.set(self.call_for(POINTER, "PyEval_SaveThread"))
                 self.set(self.watch, Watch.PYTHON_STATE, self.python_state.get())
                 self.set(self.watch, Watch.POLL, self.get(self.pool, Pool.POLL))
+                self.set(self.watch, Watch.POOL, self.pool)
+                self.set(self.watch, Watch.FORKS, self.get(self.pool, Pool.FORKS))
                 thread = self.call_for(S64, "PyThread_get_thread_ident")
                 with self.when(thread == self.get(self.pool, Pool.MAIN_THREAD)):
                     self.set(self.watch, Watch.WATCHER, self.own)

@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from primforge.core import settings, system
-from primforge.core.errors import OutOfMemory
-from primforge.targets.cpu.records import Member, Pool
+from primforge.core.errors import Error, OutOfMemory
+from primforge.targets.cpu.records import Member, Pool, State
 
 _METH_FASTCALL = 0x80
 _NO_SCRATCH = ctypes.create_string_buffer(
     b"Could not allocate a call's scratch memory. Free some memory, or use fewer threads."
+)
+_FORKED = ctypes.create_string_buffer(
+    b"A signal handler forked during this call, and the child has none of its work. Call again."
 )
 
 
@@ -41,6 +44,9 @@ _pool = _new_pool()
 def _forget_workers() -> None:
     """A child of `fork` has none of the parent's threads, and starts its own when it needs them."""
     _pool[[Pool.STARTED, Pool.TAKEN]] = 0
+    # If a signal handler forked, a call is still under way, and must not wait for its workers.
+    _pool[Pool.WORDS + Member.STATE :: Member.WORDS] = State.IDLE
+    _pool[Pool.FORKS] += 1
     _pool[Pool.MAIN_THREAD] = threading.get_ident()
 
 
@@ -79,11 +85,13 @@ def launch_function() -> Callable[..., Any]:
     _pool[Pool.WORKER] = code.address("worker")
     _pool[Pool.POLL] = code.address("poll")
     _pool[Pool.MAIN_THREAD] = threading.main_thread().ident or 0
+    _pool[Pool.FORK_ERROR] = id(Error)
+    _pool[Pool.FORK_MESSAGE] = ctypes.addressof(_FORKED)
     _pool[Pool.MEMORY_ERROR] = id(OutOfMemory)
     _pool[Pool.MEMORY_MESSAGE] = ctypes.addressof(_NO_SCRATCH)
     definition = _MethodDefinition(b"launch", code.address("launch"), _METH_FASTCALL, None)
     # Workers never end, so their code and their pool must outlive the interpreter.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, definition, _pool, _NO_SCRATCH)))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, definition, _pool, _NO_SCRATCH, _FORKED)))
     prototype = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Hashable
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -16,6 +15,7 @@ from primforge.core.cache import BoundedCache
 from primforge.core.dtypes import BF16, F16, F32, F64, S8, S32
 from primforge.core.errors import Error
 from primforge.ir.launch import Declined, LibraryProduct, Matrices
+from primforge.targets.device import Exclusive
 
 _TYPES = {F32: 0, F64: 1, F16: 2, S8: 3, S32: 10, BF16: 14}
 # None of these lets the library round its inputs to TF32.
@@ -80,7 +80,7 @@ class Choice:
             self.operation.set(_EPILOGUE, c_uint32(_ADD_BIAS))
             self.operation.set(_BIAS_POINTER, c_void_p(16))  # The choice looks at its alignment.
         self.layouts = [_layout(functions, each, product.batch) for each in product[:3]]
-        self.lock = threading.Lock()
+        self.lock = Exclusive()
         """The bias's address is part of the descriptor, from being set until the launch."""
 
     @property

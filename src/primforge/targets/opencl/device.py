@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from primforge.core import system
 from primforge.core.errors import EngineUnavailable, Error, InvalidArgument, OutOfMemory
 from primforge.ir.capabilities import GpuCapabilities
 from primforge.targets.c_emitter import Source
-from primforge.targets.device import Block, Buffer, Device, HostBytes, Launcher, Queue
+from primforge.targets.device import Block, Buffer, Device, Exclusive, HostBytes, Launcher, Queue
 from primforge.targets.disk_cache import compiled
 from primforge.targets.opencl.dialect import DIALECT
 
@@ -77,7 +76,7 @@ def _reported() -> Iterator[None]:
 class _Code(NamedTuple):
     kernel: Any
     threads: int
-    lock: threading.Lock
+    lock: Exclusive
     """A kernel holds its arguments, from their being set until the launch."""
 
 
@@ -221,7 +220,7 @@ class OpenclDevice(Device):
                 built = built or [self._built([native], [binary])]
         with _reported():
             kernel = _opencl().Kernel(built[0] if built else self._built(source.text), source.name)
-        return _Code(kernel, threads, threading.Lock())
+        return _Code(kernel, threads, Exclusive())
 
     def assembly(self, source: Source) -> str:
         binary = self._binary(self._built(source.text)).rstrip(b"\0")
