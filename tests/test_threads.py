@@ -346,6 +346,15 @@ def test_the_stand_ins_for_other_systems_are_enough(environment):
     assert run_python(PRODUCT + script) == "3 None"
 
 
+ZEROS = """
+        import mmap
+
+        def zeros(rows):
+            # Contiguous rows of 2^34 elements, in pages that are never written.
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            line = np.frombuffer(mmap.mmap(-1, (4 << 34) + 4 * rows, flags, mmap.PROT_READ), "f")
+            return np.lib.stride_tricks.as_strided(line, (rows, 1 << 34), (4, 4))
+"""
 # Each has single tasks that would take minutes or more.
 ENDLESS = {
     "sum": "pf.reduction(ones(1 << 44), 'sum')",
@@ -360,17 +369,11 @@ ENDLESS = {
 @pytest.mark.parametrize("count", [1, 2])
 def test_ctrl_c_reaches_into_a_task(count):
     script = f"""
-        import mmap, signal
+        import signal
         signal.signal(signal.SIGVTALRM, signal.default_int_handler)
 
         def ones(*shape):
             return np.broadcast_to(np.float32(1), shape)
-
-        def zeros(rows):
-            # Contiguous rows of 2^34 elements, in pages that are never written.
-            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            line = np.frombuffer(mmap.mmap(-1, (4 << 34) + 4 * rows, flags, mmap.PROT_READ), "f")
-            return np.lib.stride_tricks.as_strided(line, (rows, 1 << 34), (4, 4))
 
         for call in {ENDLESS!r}.values():
             run = eval("lambda: " + call)
@@ -381,7 +384,29 @@ def test_ctrl_c_reaches_into_a_task(count):
                 multiply()
                 print("stopped")
     """
-    assert run_python(PRODUCT + script, PRIMFORGE_NUM_THREADS=count).split() == ["stopped"] * 5
+    printed = run_python(PRODUCT + ZEROS + script, PRIMFORGE_NUM_THREADS=count)
+    assert printed.split() == ["stopped"] * 5
+
+
+@on_linux
+def test_no_worker_answers_a_signal_in_the_callers_place():
+    # A worker that did would now and then wipe out the caller's "stop", and run on for hours.
+    script = """
+        import signal
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        call = pf.Matmul(pf.Desc((4, None), "f32"), pf.Desc((None, 64), "f32"))
+        call = call.bind(zeros(4), zeros(64).T)
+        stopped = 0
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.005)
+                call()
+            except KeyboardInterrupt:
+                stopped += 1
+        multiply()
+        print(stopped)
+    """
+    assert run_python(PRODUCT + ZEROS + script, PRIMFORGE_NUM_THREADS=4) == "300"
 
 
 def test_a_kernel_that_can_be_interrupted_gives_the_same_bits(monkeypatch):

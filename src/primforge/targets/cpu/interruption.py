@@ -42,5 +42,5 @@ def make_interruptible(kernel: ir.Kernel) -> None:
             )
             with kernel.when(turns.get() <= 0):
                 poll = kernel.load(ir.advance(watch, Watch.POLL, S64), POINTER)
-                turns.set(kernel.call_for(S64, poll, watch, kernel.scratch) * TURNS_BETWEEN_POLLS)
+                turns.set(kernel.call_for(S64, poll, watch) * TURNS_BETWEEN_POLLS)
             loop.condition &= turns.get() > 0

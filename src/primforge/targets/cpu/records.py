@@ -38,9 +38,9 @@ class Watch(IntEnum):
     """What lies just before a call's arguments, so that a kernel can find it."""
 
     POLL = 0
-    """`poll(watch, scratch)` gives 1 to go on, and 0 once the call is interrupted."""
+    """`poll(watch)` gives 1 to go on, and 0 once the call is interrupted."""
     WATCHER = 1
-    """The scratch of the thread that may look for signals; 0 if none may."""
+    """The identifier of the thread that may look for signals; 0 if none may."""
     PYTHON_STATE = 2
     INTERRUPTED = 3
     POOL = 4

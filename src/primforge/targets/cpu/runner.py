@@ -130,10 +130,10 @@ def worker(architecture: str) -> Function:
 
 
 def poll() -> Function:
-    code = _Runner("poll", [POINTER, POINTER])
-    watch, scratch = code.parameters
+    code = _Runner("poll", [POINTER])
+    (watch,) = code.parameters
     interrupted = advance(watch, Watch.INTERRUPTED, S64)
-    is_watcher = code.get(watch, Watch.WATCHER) == scratch.cast(S64)
+    is_watcher = code.get(watch, Watch.WATCHER) == code.call_for(S64, "PyThread_get_thread_ident")
     with code.when(is_watcher & (code.atomic("load", interrupted) == 0)):
         code.call("PyEval_RestoreThread", code.get(watch, Watch.PYTHON_STATE).cast(POINTER))
         code.atomic("store", interrupted, code.call_for(S32, "PyErr_CheckSignals").cast(S64))
@@ -172,7 +172,7 @@ class _Launcher(_Runner):
                 self.set(self.watch, Watch.FORKS, self.get(self.pool, Pool.FORKS))
                 thread = self.call_for(S64, "PyThread_get_thread_ident")
                 with self.when(thread == self.get(self.pool, Pool.MAIN_THREAD)):
-                    self.set(self.watch, Watch.WATCHER, self.own)
+                    self.set(self.watch, Watch.WATCHER, thread)
             with self.usual_float_mode(architecture):
                 self.steps(threads, scratch)
             with self.when(self.releases_gil):
@@ -312,7 +312,7 @@ class _Launcher(_Runner):
         due = self.unchecked.get() > _NANOSECONDS_BETWEEN_SIGNAL_CHECKS
         with self.when(due):
             self.unchecked.set(0)
-            self.call_for(S64, self.get(self.pool, Pool.POLL).cast(POINTER), self.watch, self.own)
+            self.call_for(S64, self.get(self.pool, Pool.POLL).cast(POINTER), self.watch)
         self.failed.set(self.get(self.watch, Watch.INTERRUPTED))  # A kernel may have polled too.
 
 
