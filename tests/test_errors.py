@@ -188,8 +188,8 @@ def test_the_sum_post_op_needs_something_to_add():
 
 
 @pytest.mark.parametrize("argument", ["rounding", "dropout", "scratchpad"])
-def test_what_has_a_meaning_but_cannot_run_yet(argument):
-    refused("matmul", {argument: object()}, argument, pf.Unsupported)
+def test_an_attribute_of_the_wrong_kind(argument):
+    refused("matmul", {argument: object()}, argument)
 
 
 @pytest.mark.parametrize(

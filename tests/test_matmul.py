@@ -145,3 +145,9 @@ def test_a_negative_step_survives_until_an_unsigned_result_is_stored():
     assert result.tolist() == [[4, 2**63 + 7]]
     shifted = pf.matmul(weights, weights, src_zero_point=2, dtype="u64")
     assert shifted.tolist() == [[63, 0], [14, 0]]
+
+
+def test_a_scale_along_no_depth_is_not_read():
+    scale = np.full(4, np.nan, np.float32)[:0]
+    result = pf.matmul(np.ones((3, 0), np.int8), np.ones((0, 2), np.int8), src_scale=scale)
+    assert result.tolist() == [[0, 0]] * 3

@@ -30,6 +30,7 @@ from primforge.api.functions import (
     softmax,
     sum,
 )
+from primforge.api.randomness import Dropout, Stochastic
 from primforge.api.tensor import Tensor, asarray
 from primforge.api.threads import get_num_threads, set_num_threads
 from primforge.core.description import Desc
@@ -47,6 +48,7 @@ __all__ = [
     "Binary",
     "Concat",
     "Desc",
+    "Dropout",
     "Eltwise",
     "Engine",
     "EngineUnavailable",
@@ -60,6 +62,7 @@ __all__ = [
     "Reduction",
     "Reorder",
     "Softmax",
+    "Stochastic",
     "Stream",
     "Sum",
     "Tensor",

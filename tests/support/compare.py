@@ -357,6 +357,9 @@ def _keywords(arguments):
     keywords = dict(arguments)
     if "post_ops" in keywords:
         keywords["post_ops"] = [post_op(step) for step in keywords["post_ops"]]
+    for name, kind in (("dropout", pf.Dropout), ("rounding", pf.Stochastic)):
+        if name in keywords:
+            keywords[name] = kind(**vars(keywords[name]))
     if isinstance(keywords.get("layout"), Blocked):
         keywords["layout"] = keywords["layout"].tag
     return keywords

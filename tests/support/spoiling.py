@@ -16,7 +16,7 @@ from tests.support.compare import post_op, sample
 from tests.support.junk import fail, fail_unprintably, junk, malformed_tag, meaning_of
 
 PRIMITIVES = [key for key in OPERATIONS if not key.startswith("sparse_")]
-KEYWORDS = [*Options.__annotations__, "rounding", "dropout", "scratchpad", "junk"]
+KEYWORDS = [*Options.__annotations__, "junk"]
 
 # What to try for a parameter that is not a tensor. A new name needs a line here only if it has no
 # default, and a new primitive none at all if its parameters have these names.

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from primforge.api.operations import OPERATIONS
 from primforge.api.primitive import Primitive
-from primforge.api.request import Options, listed_sources, present
+from primforge.api.request import Options, OptionsButSave, listed_sources, present
 from primforge.api.sparse_interchange import is_sparse
 from primforge.api.sparse_primitive import Front, SparsePrimitive, make_front, restore_front
 
@@ -150,7 +150,7 @@ class LayerNorm(Primitive):
         eps: float = 1e-5,
         rms: bool = False,
         save: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[OptionsButSave],
     ) -> None:
         super().__init__(
             OPERATIONS["layer_norm"],

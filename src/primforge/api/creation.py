@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from primforge.api.backend import Backend, backend_for
-from primforge.api.dispatch import Caller, call, float_array, float_type, integer_array
+from primforge.api.dispatch import Caller, Prepared, call, float_array, float_type, integer_array
 from primforge.api.interchange import exporter, ingest
 from primforge.api.memory import Memory, allocate, flattened, view_of
 from primforge.api.operations import OPERATIONS
 from primforge.api.placement import home_of
 from primforge.api.request import Request
 from primforge.api.resolve import Placed, buffer_of, outline_results, resolve
+from primforge.api.scratchpads import bytes_wanted
 from primforge.api.tensor import Tensor, wrap
 from primforge.core.description import (
     Desc,
@@ -50,6 +51,24 @@ class Definition(Caller):
     """The inputs, with sizes in the place of those that are left to run time."""
     library: str
     """Of the first constant. It is the result's if there is no run-time tensor."""
+
+    scratchpad_bytes: int | None = None
+
+    def promised_scratchpad(self) -> int:
+        """It is settled when first asked for, and holds even if the number of threads changes."""
+        if self.scratchpad_bytes is None:
+            prepared = self.prepared_as_described()
+            self.scratchpad_bytes = 0 if prepared is None else bytes_wanted(prepared.program)
+        return self.scratchpad_bytes
+
+    def prepared_as_described(self) -> Prepared | None:
+        """None if a size is left to run time."""
+        if any(None in desc.shape for desc in self.given.values()):
+            return None
+        outs = self.example_outs()
+        return self.prepare(
+            [*(self.examples[name] for name in self.names), *outs.values()], list(outs)
+        )
 
     def check(self, name: str, placed: Placed) -> None:
         desc, shape = self.descs.get(name), placed.layout.shape
@@ -231,9 +250,5 @@ def define(
             if isinstance(asked, Desc) and not is_any(asked) and None not in _public_shape(shape)
             else describe_arranged(dtype, _public_shape(shape), arrangement)
         )
-    if not any(None in desc.shape for desc in given.values()):
-        # Compile now, so that the first call is as quick as the rest.
-        outs = definition.example_outs()
-        forms = [definition.examples[name] for name in definition.names]
-        definition.prepare([*forms, *outs.values()], list(outs))
+    definition.prepared_as_described()  # Compile now, so that the first call is as quick as any.
     return definition

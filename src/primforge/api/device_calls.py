@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from primforge.api import scratchpads
 from primforge.api.device_arrays import OTHERS, DeviceMemory, library_of
 from primforge.api.device_tensor import memory_on, on_device
 from primforge.api.dispatch import Caller, Prepared, Record, float_array, not_writeable
 from primforge.api.engines import parts_of
-from primforge.api.interchange import exporter, ingest, is_literal
+from primforge.api.interchange import exporter, ingest, is_contiguous, is_literal
 from primforge.api.memory import Memory, address_of, allocate, borrow, flattened, view_of
 from primforge.api.placement import home_of
 from primforge.api.resolve import Placed
@@ -46,7 +47,12 @@ class DeviceCall:
     """One call's arguments on the device, with its results allocated. Nothing has run yet."""
 
     def __init__(
-        self, caller: Caller, values: Sequence[Any], outs: Mapping[str, Any], stream: object
+        self,
+        caller: Caller,
+        values: Sequence[Any],
+        outs: Mapping[str, Any],
+        stream: object,
+        scratchpad: object = None,
     ) -> None:
         assert caller.backend.device is not None
         self._caller, self._device = caller, caller.backend.device
@@ -84,7 +90,9 @@ class DeviceCall:
             )
             fresh.append(buffer)
         self._results, self._fresh = results, [each for each in results if each not in outs]
-        if self._program.scratch_bytes:
+        if scratchpad is not None and (lent := self._lent(scratchpad, resident)) is not None:
+            fresh.append(lent)
+        elif self._program.scratch_bytes:
             fresh.append(self._device.allocate(self._program.scratch_bytes, self.queue))
         constants: list[Any] = [memory.array for memory in caller.constants.values()]
         self._buffers: list[Buffer] = [*(memory.array for memory in given), *constants, *fresh]
@@ -93,6 +101,22 @@ class DeviceCall:
         self._written = [
             each.block for each in (*(out.array for out in given[len(values) :]), *fresh)
         ]
+
+    def _lent(self, scratchpad: object, resident: Sequence[DeviceMemory | None]) -> Buffer | None:
+        """The part of a scratchpad that the temporaries take, if they take any."""
+        caller, device = self._caller, self._device
+        pad = memory_on(scratchpad, "scratchpad", device) if home_of(scratchpad) is device else None
+        if not pad or not pad.array.writeable or not is_contiguous(pad.dtype, pad.layout):
+            raise scratchpads.unfit(device.name)
+        tensors = [
+            (caller.argument(number), scratchpads.addresses(memory, _place(memory.array)))
+            for number, memory in enumerate(resident)
+            if memory
+        ]
+        places = scratchpads.addresses(pad, _place(pad.array))
+        if (start := scratchpads.usable_start(caller, self._program, places, tensors)) is None:
+            return None
+        return pad.array.part(places.start - _place(pad.array) + start, len(places) - start)
 
     def _queue_source(
         self, resident: Sequence[DeviceMemory | None], stream: object
@@ -178,7 +202,7 @@ class DeviceCall:
 
     @property
     def result(self) -> Any:
-        return self._results["dst"] if len(self._results) == 1 else Record(**self._results)
+        return self._caller.packaged(self._results)
 
     def launchers(self, queue: Queue) -> list[Launcher]:
         return self._program.launchers(self._buffers, queue)  # type: ignore[no-any-return]
@@ -236,11 +260,12 @@ def _in_library_of(example: Any, tensor: Any) -> Any:
 
 
 def bind(
-    caller: Caller, values: Sequence[Any], outs: Mapping[str, Any], stream: object
+    caller: Caller, values: Sequence[Any], outs: Mapping[str, Any], *where: object
 ) -> Callable[[], Any]:
-    call = DeviceCall(caller, values, outs, stream)
+    """`where` is the stream and the scratchpad."""
+    call = DeviceCall(caller, values, outs, *where)
     if not call.uses_host:
         return call.bound()
     result = call.result
     outs = vars(result) if isinstance(result, Record) else {"dst": result}
-    return functools.partial(caller.run, values, outs, stream)
+    return functools.partial(caller.run, values, outs, *where)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from primforge.api import scratchpads
 from primforge.api.backend import Backend, backend_for
 from primforge.api.interchange import exporter, ingest, needs_copy
 from primforge.api.memory import Array, Memory, address_of, allocate
@@ -142,6 +143,13 @@ class Caller:
         """The type that a Python number must take, if a description says."""
         return None
 
+    def promised_scratchpad(self) -> int | None:
+        """The bytes that a primitive's description asks for. A function has made no promise."""
+        return None
+
+    def packaged(self, results: dict[str, Any]) -> Any:
+        return Record(**results) if self.request.save else results["dst"]
+
     def default_exporter(self) -> Callable[[Memory], object]:
         return exporter(None)
 
@@ -192,7 +200,7 @@ class Caller:
         written = [buffer_of(field) for field in (*outs, *(result.field for result in fresh))]
         order = [*self.names, *written[: len(outs)], *self.constants, *written[len(outs) :]]
         small = None
-        if len(results) == len(fresh) == 1 and fresh[0].nbytes <= _LARGEST_UNALIGNED_RESULT:
+        if not request.save and fresh and fresh[0].nbytes <= _LARGEST_UNALIGNED_RESULT:
             dtype, layout = fresh[0].placed
             if (
                 dtype.bits >= 8
@@ -244,7 +252,7 @@ class Caller:
         if outs:
             if overlapped := self._overlapped_arrays(prepared, arrays):
                 prepared = self._look_further(frozen, everything, arrays, outs, overlapped)
-            if not prepared.results and len(outs) == 1:
+            if not self.request.save:
                 return [prepared.program, everything[-1], *arrays, *self._constant_arrays]
         elif prepared.small and values and type(values[0]) is np.ndarray:
             result = np.empty(*prepared.small)
@@ -254,11 +262,7 @@ class Caller:
         for field, (dtype, layout), nbytes, as_tensor in prepared.results:
             arrays.append(allocate(nbytes))
             results[field] = (wrap if as_tensor else export)(Memory(dtype, layout, arrays[-1]))
-        return [
-            prepared.program,
-            results["dst"] if len(results) == 1 else Record(**results),
-            *arrays,
-        ]
+        return [prepared.program, self.packaged(results), *arrays]
 
     def is_weak(self, number: int) -> bool:
         name = self.argument(number)
@@ -327,17 +331,25 @@ class Caller:
                     found = tuple(dict.fromkeys((*found, self.names[first])))
         return found
 
-    def run(self, values: Sequence[Any], outs: Mapping[str, Any], stream: object = None) -> Any:
+    def run(
+        self,
+        values: Sequence[Any],
+        outs: Mapping[str, Any],
+        stream: object = None,
+        scratchpad: object = None,
+    ) -> Any:
         for field, out in outs.items():
             ordinary = type(out) is np.ndarray and out.flags.aligned and out.dtype.isnative
             if not ordinary and needs_copy(out):
-                return self._run_through_a_copy(values, outs, field, stream)
-        if self.launch is not None:
+                return self._run_through_a_copy(values, outs, field, stream, scratchpad)
+        if self.launch is None:
+            return _device_calls().DeviceCall(self, values, outs, stream, scratchpad).run()
+        if scratchpad is None:
             return self.launch(*self.arguments(values, outs))
-        return _device_calls().DeviceCall(self, values, outs, stream).run()
+        return self.launch(*scratchpads.on_the_host(self, values, outs, scratchpad))
 
     def _run_through_a_copy(
-        self, values: Sequence[Any], outs: Mapping[str, Any], field: str, stream: object
+        self, values: Sequence[Any], outs: Mapping[str, Any], field: str, *where: object
     ) -> Any:
         out = outs[field]
         if not isinstance(out, np.ndarray):
@@ -345,7 +357,7 @@ class Caller:
                 "out cannot be written where it lies. Pass an ordinary tensor, or leave out out."
             )
         copy = ingest(out, "out").array
-        result = self.run(values, {**outs, field: copy}, stream)
+        result = self.run(values, {**outs, field: copy}, *where)
         np.copyto(out, copy)
         if isinstance(result, Record):
             setattr(result, field, out)
@@ -393,6 +405,8 @@ def call(
         caller = _callers.recent.get(key) or _callers.get(key)
         if caller is None:
             caller = _callers.put(key, Caller(request, backend_for(device)))
+        if "scratchpad" in options:
+            return caller.run(values, outs, stream, scratchpads.memory_given(options["scratchpad"]))
         return caller.run(values, outs, stream)
     except Error as error:
         name_the_operation(error, operation)

@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from primforge.api.dispatch import call
 from primforge.api.operations import OPERATIONS
-from primforge.api.request import Options, listed_sources, present
+from primforge.api.request import Options, OptionsButSave, listed_sources, present
 from primforge.api.sparse_interchange import is_sparse
 from primforge.api.sparse_product import sparse_call
 from primforge.api.tensor import Tensor
@@ -105,7 +105,7 @@ def layer_norm(
     eps: float = 1e-5,
     rms: bool = False,
     save: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[OptionsButSave],
 ) -> Any:
     """Normalise along the last axis. `save` returns `.dst`, `.mean` and `.variance`."""
     return call(

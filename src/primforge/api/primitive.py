@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from primforge.api import scratchpads
 from primforge.api.creation import Definition, define
 from primforge.api.dispatch import Record, name_the_operation
 from primforge.api.engines import Engine
@@ -41,6 +42,7 @@ class Primitive:
         "_engine",
         "_outs",
         "_positional",
+        "_scratchpad",
         "_stream",
     )
 
@@ -48,6 +50,7 @@ class Primitive:
     _engine: object
     """None if it was left open: the primitive then runs wherever a call's tensors are."""
     _stream: object
+    _scratchpad: object
     _elsewhere: dict[object, Definition]
     """The definitions for other devices, each made by the first call there."""
     _outs: dict[str, Any]
@@ -67,6 +70,8 @@ class Primitive:
         try:
             request, outs = parse(operation, parameters, tensors, options)
             self._create(request, tensors, outs, options.get("engine"), options.get("stream"))
+            scratchpad = scratchpads.memory_given(options.get("scratchpad"))
+            object.__setattr__(self, "_scratchpad", scratchpad)
         except Error as error:
             name_the_operation(error, operation)
 
@@ -85,6 +90,7 @@ class Primitive:
             self, "_engine", definition.backend.name if engine is None and device else engine
         )
         object.__setattr__(self, "_stream", stream)
+        object.__setattr__(self, "_scratchpad", None)
         object.__setattr__(self, "_elsewhere", {})
         signature = [*operation.main_names(tensors), *operation.inputs]
         named = (*operation.keyword_only, "_scale", "_zero_point", "_condition")
@@ -156,6 +162,10 @@ class Primitive:
                 named.update(zip(wanted, values, strict=False))
         return tensors, named
 
+    def _take_scratchpad(self, named: dict[str, Any]) -> object:
+        given = scratchpads.memory_given(named.pop("scratchpad", None))
+        return self._scratchpad if given is None else given
+
     def _definition_for(
         self, values: list[Any], outs: dict[str, Any], stream: object
     ) -> Definition:
@@ -186,12 +196,13 @@ class Primitive:
     def __call__(self, *tensors: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:
         """Run. Types and fixed sizes must be as described; strides may differ."""
         try:
+            scratchpad = self._take_scratchpad(named) if named else self._scratchpad
             values, outs = (
                 self._values(tensors, named),
                 self._outs if out is None else by_field(out),
             )
             stream = self._stream if stream is None else stream
-            return self._definition_for(values, outs, stream).run(values, outs, stream)
+            return self._definition_for(values, outs, stream).run(values, outs, stream, scratchpad)
         except Error as error:
             name_the_operation(error, self._definition.request.operation)
 
@@ -201,6 +212,7 @@ class Primitive:
         """Check the arguments once. The callable reads their current values into one result."""
         definition, stream = self._definition, self._stream if stream is None else stream
         try:
+            scratchpad = self._take_scratchpad(named)
             values, outs = (
                 self._values(tensors, named),
                 self._outs if out is None else by_field(out),
@@ -211,14 +223,17 @@ class Primitive:
             if definition.backend.device is not None:
                 from primforge.api import device_calls
 
-                return device_calls.bind(definition, values, outs, stream)
-            arguments = definition.arguments(values, outs)
+                return device_calls.bind(definition, values, outs, stream, scratchpad)
+            if scratchpad is None:
+                arguments = definition.arguments(values, outs)
+            else:
+                arguments = scratchpads.on_the_host(definition, values, outs, scratchpad)
         except Error as error:
             name_the_operation(error, definition.request.operation)
         if any(map(needs_copy, [*values, *outs.values()])):
             result = arguments[1]
             outs = vars(result) if isinstance(result, Record) else {"dst": result}
-            return functools.partial(definition.run, values, outs)
+            return functools.partial(definition.run, values, outs, None, scratchpad)
         arrays = map(pinned_view, arguments[2:])
         return functools.partial(definition.launch, *arguments[:2], *arrays)
 
@@ -226,8 +241,10 @@ class Primitive:
         """The description chosen for an argument or a result. It is never "any"."""
         descs = self._definition.descs
         public = {each.removeprefix("dst."): desc for each, desc in reversed(descs.items())}
-        public["scratchpad"] = Desc((0,), "u8")  # Calls bring their own.
-        return public[checks.choice(name, "desc: name", public)]
+        name = checks.choice(name, "desc: name", [*public, "scratchpad"])
+        if name == "scratchpad":
+            return Desc((self._definition.promised_scratchpad(),), "u8")
+        return public[name]
 
     @property
     def implementation(self) -> str:
@@ -276,6 +293,8 @@ class Primitive:
             "post_ops": tuple(map(tuple, request.post_ops)),
             "dtypes": {field: dtype.name for field, dtype in request.dtypes},
             "layouts": {field: given for field, given, _ in request.layouts},
+            "save": request.save,
+            "permissions": request.permissions,
             "library": definition.library,
             "engine": None if self._engine is None else str(Engine(self._engine)),
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
+from primforge.api.randomness import Dropout, Stochastic, random_tensors
 from primforge.api.stored_steps import stored_post_op
 from primforge.core import checks
 from primforge.core.description import Desc, arrangement_of
@@ -23,10 +24,9 @@ _PERMISSIONS = {
     "fpmath": ("strict", "tf32", "bf16", "f16", "any"),
     "accumulation": ("strict", "relaxed", "any", "f32", "s32", "f16"),
 }
-_NOT_YET = ("rounding", "dropout", "scratchpad")
 
 
-class Options(TypedDict, total=False):
+class OptionsButSave(TypedDict, total=False):
     """The keywords that every function and class takes."""
 
     dtype: object
@@ -45,6 +45,13 @@ class Options(TypedDict, total=False):
     stream: object
     fpmath: str | None
     accumulation: str | None
+    dropout: Dropout | None
+    rounding: Stochastic | None
+    scratchpad: object
+
+
+class Options(OptionsButSave, total=False):
+    save: bool
 
 
 class Step:
@@ -104,6 +111,10 @@ class Request(NamedTuple):
     """By the result's field."""
     layouts: tuple[tuple[str, str | Desc, object], ...] = ()
     """By the result's field. Equal descriptions may differ in arrangement, so that comes too."""
+    save: bool = False
+    """The results come as a record, with what a backward pass can use."""
+    permissions: tuple[tuple[str, str], ...] = ()
+    """`fpmath` and `accumulation`, unless they are "strict"."""
 
 
 def by_field(given: Any, argument: str = "out") -> dict[str, Any]:
@@ -201,7 +212,13 @@ def _unknown_keyword(operation: Operation, keyword: str) -> InvalidArgument:
         f"{name}_{kind}" for name in (*operation.main, "dst") for kind in ("scale", "zero_point")
     ]
     known = ["dtype", "layout", "out", "post_ops", *quantized, "engine", "stream", *_PERMISSIONS]
+    known += ["dropout", "rounding", "save", "scratchpad"]
     return unknown_name("a keyword", keyword, known)
+
+
+def permission(keyword: str, given: object) -> tuple[tuple[str, str], ...]:
+    chosen = checks.choice("strict" if given is None else given, keyword, _PERMISSIONS[keyword])
+    return () if chosen == "strict" else ((keyword, chosen),)
 
 
 def parse(
@@ -215,6 +232,8 @@ def parse(
     post_ops: tuple[PostOp, ...] = ()
     dtypes: tuple[tuple[str, DType], ...] = ()
     layouts: tuple[tuple[str, str | Desc, object], ...] = ()
+    permissions: tuple[tuple[str, str], ...] = ()
+    save = False
     for keyword, value in options.items():
         if keyword == "out":
             outs = by_field(value)
@@ -225,14 +244,16 @@ def parse(
             dtypes = tuple([(field, parse_dtype(each)) for field, each in named.items()])
         elif keyword == "layout":
             layouts = tuple([layout_entry(*pair) for pair in by_field(value, keyword).items()])
-        elif keyword in ("engine", "stream"):
+        elif keyword in ("engine", "stream", "scratchpad"):
             continue  # They say where a request runs, and are no part of it.
         elif keyword in _PERMISSIONS:
-            checks.choice("strict" if value is None else value, keyword, _PERMISSIONS[keyword])
-        elif keyword in _NOT_YET:
-            if value is not None:
-                raise Unsupported(f"{keyword} is given, and this version has none. Leave it out.")
+            permissions += permission(keyword, value)
+        elif keyword in ("dropout", "rounding"):
+            tensors.update(random_tensors(keyword, value))
+        elif keyword == "save":
+            save = checks.flag(value, keyword)
         elif not _quantization(operation, keyword, value, tensors):
             raise _unknown_keyword(operation, keyword)
     parameters = operation.parameters(*given)
-    return Request(operation, parameters, tuple(tensors), post_ops, dtypes, layouts), outs
+    attributes = post_ops, dtypes, layouts, save or operation.saves(parameters), permissions
+    return Request(operation, parameters, tuple(tensors), *attributes), outs

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from primforge.api.request import Request
 from primforge.core.description import Desc, arrangement_of, is_any, layout_of, simplified
-from primforge.core.dtypes import DType
+from primforge.core.dtypes import BOOLEAN, DType
 from primforge.core.errors import InvalidArgument, OutOfMemory, unknown_name
 from primforge.core.layout import Arrangement, Layout
 from primforge.core.tags import nearest_arrangement, parse_tag
@@ -48,6 +48,8 @@ def check_shape(argument: str, given: tuple[int | None, ...], shape: Shape) -> N
 def outline_results(request: Request, tensors: Outlines) -> dict[str, Outline]:
     """Each result's shape, in the type and the arrangement that the request asks for."""
     results = request.operation.outline(request.parameters, tensors)
+    if request.save and "dropout_p" in tensors:
+        results["mask"] = results["dst"]._replace(dtype=BOOLEAN)
     for argument, entries in (("dtype", request.dtypes), ("layout", request.layouts)):
         for field, given, *_ in entries:
             if field not in results:

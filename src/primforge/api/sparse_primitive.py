@@ -163,7 +163,8 @@ class SparsePrimitive(Primitive):
         return {name: descs[name] for name in names if name not in _INTERNAL}
 
     def desc(self, name: str) -> Desc:
-        descs = self._descs() | {"scratchpad": self._front.inner.desc("scratchpad")}
+        descs = {each.removeprefix("dst."): desc for each, desc in self._descs().items()}
+        descs["scratchpad"] = self._front.inner.desc("scratchpad")
         return descs[checks.choice(name, "desc: name", descs)]
 
     @property

@@ -8,11 +8,19 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from primforge.api.request import MAX_POST_OPS, MAX_SOURCES, Request, by_field, layout_entry
+from primforge.api.request import (
+    MAX_POST_OPS,
+    MAX_SOURCES,
+    Request,
+    by_field,
+    layout_entry,
+    permission,
+)
 from primforge.api.stored_steps import stored_post_op
+from primforge.core import checks
 from primforge.core.dtypes import parse_dtype
 from primforge.maths.post_ops import PostOp
-from primforge.ops.operation import Operation
+from primforge.ops.operation import DROPOUT, RANDOM, Operation
 
 
 def _check_names(
@@ -28,9 +36,10 @@ def _check_names(
     operands = [f"post{n}{suffix}" for n, step in enumerate(post_ops) for suffix in step.suffixes]
     quantization = [f"{name}_{kind}" for name in (*main, "dst") for kind in ("scale", "zero_point")]
     required = {*main, *operands, *operation.internal}
+    required.update(DROPOUT if any(name in names for name in DROPOUT) else ())
     if missing := required.difference(names):
         raise ValueError(f"it lacks the tensor {min(missing)}")
-    if stray := set(names).difference(required, quantization, operation.inputs):
+    if stray := set(names).difference(required, quantization, operation.inputs, RANDOM):
         raise ValueError(f"{operation.name} has no tensor {min(stray)!r}")
 
 
@@ -42,11 +51,14 @@ def stored_request(operation: Operation, state: dict[str, Any]) -> Request:
         raise ValueError(f"it has more than {MAX_POST_OPS} post-ops")
     post_ops = tuple([stored_post_op(*step[:4]) for step in steps])
     _check_names(operation, tensors, post_ops)
+    parameters, permissions = operation.parameters(*parameters), state.get("permissions", ())
     return Request(
         operation,
-        operation.parameters(*parameters),
+        parameters,
         tuple(tensors),
         post_ops,
         tuple([(field, parse_dtype(name)) for field, name in by_field(state["dtypes"]).items()]),
         tuple([layout_entry(*pair) for pair in by_field(state["layouts"]).items()]),
+        checks.flag(state.get("save", False), "save") or operation.saves(parameters),
+        tuple([pair for each in permissions for pair in permission(*each)]),
     )

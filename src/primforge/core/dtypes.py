@@ -103,6 +103,9 @@ DTYPES = {row.name: row for row in list(globals().values()) if isinstance(row, D
 # Only kernels hold addresses, so this row is not in the table of element types.
 POINTER = DType("pointer", "pointer", 64, "uint64")
 
+# A tensor that takes no memory: each element is its own offset, as an s64.
+INDEX = DType("index", "signed", 64, "int64")
+
 # Kernels read ml_dtypes' one-to-a-byte arrays where they lie, through these twins.
 _UNPACKED = {row: replace(row, unpacked=True) for row in DTYPES.values() if row.bits < 8}
 _BY_NUMPY_NAME = {row.numpy_name: row for row in DTYPES.values()}

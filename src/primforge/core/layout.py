@@ -101,6 +101,9 @@ class Layout(NamedTuple):
             low, high = low + least, high + most
         return low, high + 1
 
+    def first_element(self) -> Layout:
+        return Layout((), self.offset + sum(each.offset_of(0) for each in self.dimensions))
+
     def memory_order(self) -> tuple[int, ...]:
         """The axes from outermost to innermost. One with no say (broadcast, size 1) stays put."""
         moving = [

@@ -13,8 +13,10 @@ from primforge.core.dtypes import (
     F16,
     F32,
     F64,
+    INDEX,
     S8,
     S32,
+    S64,
     U8,
     U16,
     U32,
@@ -42,6 +44,8 @@ def storage_type(dtype: DType) -> DType:
     """The type of the `Expr` that holds one stored element; a 4-bit one lies in the low half."""
     if dtype.bits < 8 or dtype is BOOLEAN:
         return U8
+    if dtype is INDEX:
+        return S64
     return unsigned(dtype.bits) if _is_narrow_float(dtype) else dtype
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from primforge.core.dtypes import DTYPES, F32, F64, DType, unpacked, unsigned
+from primforge.core.dtypes import DTYPES, F32, F64, INDEX, S64, DType, unpacked, unsigned
 from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Layout
 from primforge.ir import stage as ir
@@ -15,6 +15,7 @@ from primforge.ir.stage import Access, Fold, FoldMaths, Write
 from primforge.maths.arithmetic import Arithmetic
 from primforge.maths.conversions import value_type
 from primforge.maths.post_ops import PostOp, apply_post_op
+from primforge.maths.random_numbers import dropped_out, is_kept, rounded_at_random
 
 View: TypeAlias = Callable[[Layout], Layout]
 """Takes a layout over a tensor's own axes to one that broadcasts over a stage's."""
@@ -88,16 +89,42 @@ class Builder:
 
     def closing(self, post_ops_done: int = 0) -> Arithmetic:
         """For the step that ends the operation itself, or one of the post-ops."""
-        more = post_ops_done < len(self.context.post_ops)
+        more = post_ops_done < len(self.context.post_ops) or "dropout_p" in self.context.tensors
         return self.arithmetic._replace(last=not (more or "dst_zero_point" in self.context.tensors))
 
     def finish(self, value: Expr, view: View = as_it_is) -> Write:
-        """The post-ops, then `dst`'s scale and zero point."""
+        """Dropout, the post-ops, `dst`'s scale and zero point, and then its rounding."""
+        to_real = self.arithmetic.to_real
+        if "dropout_p" in self.context.tensors:
+            value = dropped_out(to_real(value), self.kept(view), self._probability())
         for number, step in enumerate(self.context.post_ops):
             tensors = self._post_op_tensors(f"post{number}", step, view)
             value = apply_post_op(step, value, tensors, self.closing(number + 1), self.scalar)
         value = self.arithmetic._replace(last=True).quantize(value, *self.quantization("dst", view))
-        return Write(self.add(self.context.tensors["dst"], view), value)
+        result = self.context.tensors["dst"]
+        if "rounding_seed" in self.context.tensors and (
+            value.dtype.is_float or result.dtype.is_float
+        ):
+            index, seed = self._index(view), self._number("rounding_seed")
+            value = rounded_at_random(to_real(value), result.dtype, index, seed)
+        return Write(self.add(result, view), value)
+
+    def kept(self, view: View = as_it_is) -> Expr:
+        """Whether dropout spares an element of the result."""
+        numbers = self._number("dropout_seed"), self._number("dropout_offset")
+        return is_kept(self._index(view), self._probability(), *numbers)
+
+    def _probability(self) -> Expr:
+        return self.arithmetic.to_real(self._number("dropout_p"))
+
+    def _number(self, name: str) -> Expr:
+        """A tensor of one element, whatever its rank."""
+        return self.read(name, Layout.first_element)
+
+    def _index(self, view: View) -> Expr:
+        """Of an element of the result, counted in row-major order."""
+        access = Access("index", INDEX, Layout.row_major(self.context.shape("dst")))
+        return ir.operand(self.add(access, view), S64)
 
     def _post_op_tensors(self, prefix: str, step: PostOp, view: View) -> dict[str, Expr]:
         result, tensors = self.context.tensors["dst"], {}

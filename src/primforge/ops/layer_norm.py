@@ -34,6 +34,9 @@ class LayerNorm(Operation):
         eps, rms, save = given
         return checks.number(eps, "eps", 0), checks.flag(rms, "rms"), checks.flag(save, "save")
 
+    def saves(self, parameters: Parameters) -> bool:
+        return parameters[2]
+
     def results(self, parameters: Parameters, tensors: Outlines) -> dict[str, Outline]:
         _, rms, save = parameters
         source = tensors["src"]

@@ -49,7 +49,8 @@ def _side(builder: Builder, name: str, view: View) -> tuple[Expr, Expr | None]:
     scale, zero_point = builder.quantization(name, view)
     if scale is not None:
         depth = builder.accesses[scale.attribute].layout.dimensions[-1]
-        if depth.size > 1 and (depth.stride or any(stride for _, stride in depth.blocks)):
+        moves = depth.stride or any(stride for _, stride in depth.blocks)
+        if depth.size == 0 or (depth.size > 1 and moves):  # Without a depth it may have no element.
             return builder.arithmetic.dequantize(stored, scale, zero_point), None
     return builder.arithmetic.dequantize(stored, None, zero_point), scale
 

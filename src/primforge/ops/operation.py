@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from primforge.core.dtypes import F32, S32, DType, packed
+from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Arrangement
 from primforge.ir.stage import Packable, Plan
 from primforge.ops.building import Context
-from primforge.ops.sizes import Shape, check_spreads
+from primforge.ops.sizes import Shape, agree, check_spreads
 
 
 class Outline(NamedTuple):
@@ -21,6 +22,17 @@ class Outline(NamedTuple):
 
 
 Outlines: TypeAlias = Mapping[str, Outline]
+
+
+DROPOUT = ("dropout_p", "dropout_seed", "dropout_offset")
+RANDOM = (*DROPOUT, "rounding_seed")
+
+
+def _check_random(name: str, tensor: Outline) -> None:
+    if not all(agree(size, 1) for size in tensor.shape):
+        raise InvalidArgument(f"{name} has shape {tensor.shape}: it must be a single number.")
+    if name != "dropout_p" and not tensor.dtype.is_integer:
+        raise InvalidArgument(f"{name} is {tensor.dtype.name}: it must be an integer, such as s64.")
 
 
 def row_major(rank: int) -> Arrangement:
@@ -62,6 +74,10 @@ class Operation:
         """The inputs whose layout a schedule should choose, if they are constant or "any"."""
         return {}
 
+    def saves(self, parameters: Any) -> bool:
+        """Whether `save=True` is among its parameters."""
+        return False
+
     def main_names(self, names: Iterable[str]) -> list[str]:
         if self.takes_list:
             return [name for name in names if name.removeprefix("src").isdecimal()]
@@ -78,6 +94,9 @@ class Operation:
                 # The scale of what `out` held has no tensor of its own to go by.
                 target = tensors[owner].shape if owner in tensors else shape
                 check_spreads(name, tensor.shape, owner, target, groups=True)
+            elif name in RANDOM:
+                _check_random(name, tensor)
+                floats |= name == "dropout_p"
             elif name.startswith("post"):
                 check_spreads(name, tensor.shape, "the result", shape)
             if owner != "dst" and not name.endswith("condition"):

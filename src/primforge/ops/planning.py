@@ -9,7 +9,7 @@ from primforge.core.layout import Layout
 from primforge.ir.expr import constant
 from primforge.ir.stage import Access, Fold, FoldMaths, Plan, Write, operand_names
 from primforge.maths.conversions import value_type
-from primforge.ops.building import Context, copy_stage, raw_type, temporary_like
+from primforge.ops.building import Builder, Context, copy_stage, raw_type, temporary_like
 from primforge.ops.operation import Operation
 
 
@@ -42,7 +42,11 @@ def complete_plan(
         tensors[name], entry = temporary_like(f"copy of {name}", source.layout.shape, source.dtype)
         before.append(copy_stage(f"copy {name}, which out overlaps", source, tensors[name]))
         temporaries.update(entry)
-    plan = operation.plan(parameters, context._replace(tensors=tensors))
+    context = context._replace(tensors=tensors)
+    if "dst.mask" in tensors:
+        builder = Builder(context, context.shape("dst"))
+        before.append(builder.map("mask", Write(builder.add(tensors["dst.mask"]), builder.kept())))
+    plan = operation.plan(parameters, context)
     after = [
         stage
         for name, tensor in tensors.items()

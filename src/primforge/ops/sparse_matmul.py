@@ -133,7 +133,8 @@ class _Planner:
         if (scale := self.tensors.get(f"{name}_scale")) is None:
             return False
         depth = self.views[name](scale.layout.spread(self.context.shape(name))).dimensions[_DEPTH]
-        return depth.size != 1 and any([depth.stride, *(stride for _, stride in depth.blocks)])
+        moves = any([depth.stride, *(stride for _, stride in depth.blocks)])
+        return depth.size == 0 or (depth.size > 1 and moves)
 
     def sides(self, builder: Builder, dense: Access) -> list[Expr]:
         sides = []

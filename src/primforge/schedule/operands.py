@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, TypeAlias, TypeVar
 
-from primforge.core.dtypes import POINTER, U8, unsigned
+from primforge.core.dtypes import POINTER, S64, U8, unsigned
 from primforge.ir.expr import Expr, substitute, walk
 from primforge.ir.kernel import NamedArguments, advance
 from primforge.ir.stage import Write
@@ -84,6 +84,11 @@ class OperandsBase(Generic[Lanes]):
         for offset in sorted(self._offsets(name, position), key=_age):
             address = advance(address, offset, storage_type(dtype))
         return address
+
+    def index(self, name: str, position: Position) -> Expr:
+        """The elements of an `INDEX` operand."""
+        first, *others = sorted(self._offsets(name, position), key=_age)
+        return sum(others, first).cast(S64) + self.kernel.argument((name, "offset"), S64)
 
     def _nibble(self, name: str, position: Position) -> Expr:
         return sum(self._offsets(name, position), self.kernel.argument((name, "offset")))

@@ -10,7 +10,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from primforge.core.dtypes import DType
+from primforge.core.dtypes import INDEX, DType
 from primforge.core.layout import Dimension
 from primforge.ir.launch import Address
 from primforge.ir.stage import Access
@@ -112,7 +112,9 @@ def describe(
                 continue
             arguments[name, number] = step
             steps.append(_STRIDES.get(step, "any") if number >= len(axes) - inner else "any")
-        if dtype.storage_bits < 8:
+        if dtype is INDEX:
+            arguments[name, "offset"], paired = offset, False
+        elif dtype.storage_bits < 8:
             arguments[name], arguments[name, "offset"] = Address(buffer, 0), offset
             paired = _is_paired(offset, [axis.steps[operand] for axis in axes], lane_axes)
         else:

@@ -61,6 +61,11 @@ class DeviceProgram:
             self._places[name] = _SCRATCH, self._reserve(size)
         self._steps = [self._step(launch) for launch in schedule.launches]
 
+    def temporary_bytes(self, threads: int) -> int:
+        """What a caller's scratchpad may stand in for. Addresses are never kept in one."""
+        kernels = [step.kernel for step in self._steps if isinstance(step.kernel, _Compiled)]
+        return 0 if any(each.words_in_memory for each in kernels) else self.scratch_bytes
+
     def _reserve(self, size: int) -> int:
         offset = self.scratch_bytes
         self.scratch_bytes += -(-max(size, 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT

@@ -30,6 +30,7 @@ from primforge.bench.reference.primitives import (
     softmax,
     sum,
 )
+from primforge.bench.reference.random_numbers import Dropout, Stochastic, dropout_mask
 
 __all__ = [
     "ACTIVATIONS",
@@ -37,14 +38,17 @@ __all__ = [
     "REDUCTIONS",
     "Binary",
     "Custom",
+    "Dropout",
     "Eltwise",
     "Expected",
     "Prelu",
+    "Stochastic",
     "Sum",
     "activate",
     "binary",
     "concat",
     "convert",
+    "dropout_mask",
     "eltwise",
     "inner_product",
     "layer_norm",

@@ -12,6 +12,12 @@ import numpy as np
 from primforge.bench.reference.activations import activate, prelu
 from primforge.bench.reference.conversion import Array, convert, widen
 from primforge.bench.reference.estimate import Estimate, closed
+from primforge.bench.reference.random_numbers import (
+    Dropout,
+    Stochastic,
+    dropout_mask,
+    round_at_random,
+)
 from primforge.core.dtypes import BOOLEAN, F32, F64, S32, DType, parse_dtype
 
 
@@ -21,10 +27,18 @@ class Expected:
 
     estimate: Estimate
     dtype: DType
+    rounding: Stochastic | None = None
 
     @property
     def values(self) -> Array:
-        return convert(self.estimate.values, self.dtype)
+        return self._stored(self.estimate.values)
+
+    def _stored(self, values: Array) -> Array:
+        # A kernel that works in the result's type has nothing left to round.
+        if self.rounding is not None and self.dtype is not self.estimate.work:
+            with np.errstate(all="ignore"):
+                values = round_at_random(values, self.dtype, self.rounding)
+        return convert(values, self.dtype)
 
     def wrong(self, got: Array) -> Array:
         """Which elements of a kernel's result rounding cannot explain."""
@@ -35,8 +49,7 @@ class Expected:
             # Conversion keeps order, so the ends of the interval bound the converted value.
             with np.errstate(all="ignore"):
                 low, high = (
-                    widen(convert(np.asarray(end), self.dtype))
-                    for end in (centre - error, centre + error)
+                    widen(self._stored(np.asarray(end))) for end in (centre - error, centre + error)
                 )
             if self.dtype is BOOLEAN:
                 right |= (abs(centre) <= error) & (error > 0)
@@ -144,6 +157,8 @@ class Attributes:
     post_ops: Sequence[PostOp] = ()
     dst_scale: Any = None
     dst_zero_point: Any = None
+    dropout: Dropout | None = None
+    rounding: Stochastic | None = None
 
     def types(
         self,
@@ -168,6 +183,7 @@ class Attributes:
         return result, F64 if F64 in (result, *types) or (long[0] and any(long[1:])) else F32
 
     def _has_floats(self, operands: list[Any]) -> bool:
+        operands.append(None if self.dropout is None else 1.0)
         for step in self.post_ops:
             match step:
                 case Binary():
@@ -179,13 +195,25 @@ class Attributes:
         return any(type_of(each).is_float for each in operands if each is not None)
 
     def finish(self, value: Estimate, dtype: DType) -> Expected:
+        if self.dropout is not None:
+            value = self._drop(value.as_float(), self.dropout)
         for step in self.post_ops:
             value = self._apply(step, value)
         if self.dst_scale is not None:
             value /= spread(self.dst_scale, value.shape, value.work)
         if self.dst_zero_point is not None:
             value += spread(self.dst_zero_point, value.shape, value.work)
-        return Expected(value, dtype)
+        if self.rounding is not None and dtype.is_float:
+            value = value.as_float()
+        return Expected(value, dtype, self.rounding)
+
+    @staticmethod
+    def _drop(value: Estimate, dropout: Dropout) -> Estimate:
+        p = Estimate.of(np.asarray(dropout.p).reshape(()), value.work).as_float()
+        share = Estimate.of(1.0, value.work) - activate(p, "relu")
+        kept = dropout_mask(value.shape, dropout, value.work.scalar)
+        scaled = value * (Estimate.of(1.0, value.work) / share)
+        return scaled.rearranged(lambda each: np.where(kept, each, 0.0))
 
     def _apply(self, step: PostOp, value: Estimate) -> Estimate:
         match step:

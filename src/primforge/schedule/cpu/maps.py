@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from primforge.core.dtypes import INDEX
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, walk
 from primforge.ir.kernel import Kernel, broadcast, join, shuffle
@@ -185,6 +186,7 @@ def interleaving_map(problem: Problem, cpu: Capabilities) -> Launch | Declined:
                 name
                 for number, name in enumerate(problem.names)
                 if (rows.steps[number], columns.steps[number]) == (1, rows.extent)
+                and stage.accesses[name].dtype is not INDEX
             )
             if interleaved and all(whole_bytes):
                 arranged = _arrange(problem, rows, columns)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from primforge.core.dtypes import BOOLEAN, U8, U16
+from primforge.core.dtypes import BOOLEAN, INDEX, S64, U8, U16
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, lesser, walk
 from primforge.ir.kernel import (
@@ -16,6 +16,7 @@ from primforge.ir.kernel import (
     broadcast,
     integer,
     join,
+    lane_numbers,
     opaque,
     part,
     reinterpret,
@@ -84,6 +85,11 @@ class Operands(OperandsBase[Span]):
         kernel, dtype = self.kernel, self.patterns[name].dtype
         stored = storage_type(dtype)
         step = "zero" if span.lanes == 1 else self._movement(name, span)
+        if dtype is INDEX:
+            if step != "zero":
+                lanes = position[span.axis] + lane_numbers(span.lanes, S64)
+                position = moved(position, span.axis, lanes)
+            return self.index(name, position)
         if step == "zero":
             value = kernel.load(self.address(name, position), stored)
             return value >> self._shift(name, position) if dtype.storage_bits < 8 else value

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from primforge.core.dtypes import DType
+from primforge.core.dtypes import INDEX, DType
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, lesser
 from primforge.ir.kernel import Kernel, Variable, advance, broadcast
@@ -205,6 +205,7 @@ class _Along(_Generator):
                 steps[span.axis] == "unit"
                 and steps[axis] != "zero"
                 and (name in written) == results
+                and dtype is not INDEX
             ):
                 address = self.operands.address(name, position if results else ahead)
                 for offset in range(0, dtype.bytes_for(span.lanes), CACHE_LINE):
@@ -308,7 +309,11 @@ class _Across(_Generator):
     def _prefetch(self, position: Position, span: Span) -> None:
         """A few short runs of memory at a time are too little for the hardware to follow."""
         for name, dtype, steps, _ in self.recipe.patterns if span.used is None else ():
-            if steps[span.axis] == "unit" and steps[self.last_axis] != "zero":
+            if (
+                steps[span.axis] == "unit"
+                and steps[self.last_axis] != "zero"
+                and dtype is not INDEX
+            ):
                 address = self.operands.address(name, position)
                 for offset in range(0, dtype.bytes_for(span.lanes), CACHE_LINE):
                     self.kernel.prefetch(advance(address, offset), 2)

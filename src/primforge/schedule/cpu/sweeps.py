@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from primforge.core.dtypes import INDEX
 from primforge.ir.expr import Expr, lesser, walk
 from primforge.ir.kernel import join
 from primforge.maths.conversions import storage_type
@@ -54,6 +55,7 @@ def lies_across(pattern: Pattern, row_axis: int, column_axis: int) -> bool:
         pattern.steps[row_axis] == "unit"
         and pattern.steps[column_axis] == "any"
         and pattern.dtype.storage_bits >= 8
+        and pattern.dtype is not INDEX
     )
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from primforge.core.dtypes import BF16, F32, POINTER, U8
+from primforge.core.dtypes import BF16, F32, INDEX, POINTER, U8
 from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.expr import Expr, narrow_to_bfloat
 from primforge.ir.kernel import GroupKernel, advance, broadcast, lane_numbers, part, vector
@@ -81,18 +81,23 @@ class Operands(OperandsBase[Lanes]):
         offset = self._offset(name, position) if lanes.flat is None else lanes.flat
         return self._byte(name, offset)[0]
 
-    def _each_lane(self, name: str, position: Position, lanes: Lanes) -> tuple[Expr, Expr | None]:
+    def _lane_positions(self, name: str, position: Position, lanes: Lanes) -> Position:
         axis, count, _ = lanes.vectors
         step = self.patterns[name].steps[axis]
         in_one_group = isinstance(step, Blocked) and step.innermost == "zero" and step.run >= count
         if lanes.flat is None and count > 1 and not in_one_group:
             numbers = lane_numbers(count, self.kernel.index)
             position = moved(position, axis, position[axis] + numbers)
-        return self._byte(name, self._offset(name, position))
+        return position
+
+    def _each_lane(self, name: str, position: Position, lanes: Lanes) -> tuple[Expr, Expr | None]:
+        return self._byte(name, self._offset(name, self._lane_positions(name, position, lanes)))
 
     def load(self, name: str, position: Position, span: Lanes) -> Expr:
         dtype, (_, count, aligned) = self.patterns[name].dtype, span.vectors
         stored = storage_type(dtype)
+        if dtype is INDEX:
+            return self.index(name, self._lane_positions(name, position, span))
         if name not in aligned:
             address, half = self._each_lane(name, position, span)
             value = self.kernel.load(address, stored, address.lanes, span.valid)

@@ -16,7 +16,7 @@ from primforge.ir.launch import Address, Launch, Schedule
 from primforge.targets.cpu import compiler
 from primforge.targets.cpu.instruction_sets import InstructionSet
 from primforge.targets.cpu.interruption import make_interruptible
-from primforge.targets.cpu.records import SCRATCH
+from primforge.targets.cpu.records import SCRATCH, Header
 from primforge.targets.words import word_of
 
 _NANOSECONDS_PER_THREAD = 1500
@@ -52,6 +52,20 @@ class Program(np.ndarray[Any, np.dtype[np.int64]]):
 
     __reduce_ex__ = __deepcopy__ = refuse_to_copy
 
+    def temporary_bytes(self, threads: int) -> int:
+        threads = min(threads, int(self[Header.THREADS]))
+        return int(self[Header.SHARED_BYTES]) + threads * int(self[Header.THREAD_BYTES])
+
+
+def with_scratchpad(program: Program, array: int, nbytes: int) -> Program:
+    """It keeps to the threads that there is room for, should more be allowed later."""
+    copy: Program = program.copy()
+    copy.kernels, copy[Header.SCRATCHPAD] = program.kernels, array
+    if each := int(copy[Header.THREAD_BYTES]):
+        room = (nbytes - int(copy[Header.SHARED_BYTES])) // each
+        copy[Header.THREADS] = min(int(copy[Header.THREADS]), room)
+    return copy
+
 
 def _compiled(launch: Launch, row: InstructionSet) -> _Compiled:
     has_long_tasks = launch.nanoseconds > _LONGEST_PLAIN_TASK_NANOSECONDS * launch.tasks
@@ -75,7 +89,8 @@ def assemble(schedule: Schedule, arrays: Mapping[str, int], row: InstructionSet)
     """`arrays` says where each buffer comes among a call's arrays."""
     launches = schedule.launches
     kernels = [_compiled(launch, row) for launch in launches]
-    shared = _pages(max([8 * len(kernel.arguments) + 32 for kernel in kernels], default=0))
+    argument_bytes = _pages(max([8 * len(each.arguments) + 32 for each in kernels], default=0))
+    shared = 0
     places = {name: (number, 0) for name, number in arrays.items()}
     for name, size in schedule.temporaries.items():
         places[name] = SCRATCH, shared
@@ -105,7 +120,8 @@ def assemble(schedule: Schedule, arrays: Mapping[str, int], row: InstructionSet)
         steps += [kernel.address, launch.tasks, threads, each, run, len(words)]
         steps += [len(relocations) // 2, *words, *relocations]
     long = sum(launch.nanoseconds for launch in launches) > _NANOSECONDS_UNDER_GIL
-    program = np.array([len(launches), most, long, shared, own, *steps], np.int64).view(Program)
+    header = [len(launches), most, long, argument_bytes, shared, own, SCRATCH]
+    program = np.array([*header, *steps], np.int64).view(Program)
     program.kernels = kernels
     return program
 

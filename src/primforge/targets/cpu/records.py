@@ -10,10 +10,14 @@ class Header(IntEnum):
     THREADS = 1
     """The most that any step can use."""
     RELEASES_GIL = 2
-    SHARED_BYTES = 3
-    """Of scratch: one step's arguments, then the temporaries."""
-    THREAD_BYTES = 4
-    WORDS = 5
+    ARGUMENT_BYTES = 3
+    """Room for one step's. Scratch follows, unless the caller has brought it."""
+    SHARED_BYTES = 4
+    """Of scratch: the temporaries, which each thread's own part follows."""
+    THREAD_BYTES = 5
+    SCRATCHPAD = 6
+    """Which of the call's arrays is its scratch, or `SCRATCH`."""
+    WORDS = 7
 
 
 class Step(IntEnum):

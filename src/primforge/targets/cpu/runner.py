@@ -159,9 +159,12 @@ class _Launcher(_Runner):
         self.failed, self.unchecked = self.variable(0), self.variable(0)
         self.python_state = self.variable(constant(0, POINTER))
         self.releases_gil = self.get(self.program, Header.RELEASES_GIL) != 0
-        with self.team() as threads, self.scratch(threads) as scratch:
-            self.watch = advance(scratch, -Watch.WORDS, S64)
-            self.own = advance(scratch, self.get(self.program, Header.SHARED_BYTES))
+        self.scratchpad = self.get(self.program, Header.SCRATCHPAD)
+        with self.team() as threads, self.block(threads) as arguments:
+            self.watch = advance(arguments, -Watch.WORDS, S64)
+            own_scratch = advance(arguments, self.get(self.program, Header.ARGUMENT_BYTES))
+            self.scratch = self.buffer(self.scratchpad, own_scratch)
+            self.own = advance(self.scratch, self.get(self.program, Header.SHARED_BYTES))
             self.set(self.watch, Watch.INTERRUPTED, 0)
             self.set(self.watch, Watch.WATCHER, 0)
             with self.when(self.releases_gil):
@@ -174,7 +177,7 @@ class _Launcher(_Runner):
                 with self.when(thread == self.get(self.pool, Pool.MAIN_THREAD)):
                     self.set(self.watch, Watch.WATCHER, thread)
             with self.usual_float_mode(architecture):
-                self.steps(threads, scratch)
+                self.steps(threads, arguments)
             with self.when(self.releases_gil):
                 self.call("PyEval_RestoreThread", self.python_state.get())
         result = self.variable(constant(0, POINTER))
@@ -213,10 +216,13 @@ class _Launcher(_Runner):
                 self.call("PyThread_free_lock", alarm)
 
     @contextmanager
-    def scratch(self, threads: Expr) -> Iterator[Expr]:
+    def block(self, threads: Expr) -> Iterator[Expr]:
+        """The call's own memory: a step's arguments, and then scratch."""
         spare = advance(self.pool, Pool.SPARE_SCRATCH, S64)
         each = self.get(self.program, Header.THREAD_BYTES)
-        size = self.get(self.program, Header.SHARED_BYTES) + threads * each + 2 * _PAGE
+        size = self.get(self.program, Header.SHARED_BYTES) + threads * each
+        size = where(self.scratchpad == SCRATCH, size, 0) + 2 * _PAGE
+        size += self.get(self.program, Header.ARGUMENT_BYTES)
         block = self.variable(self.atomic("exchange", spare, 0))
         with self.when(block.get() != 0), self.when(self.get(block.get().cast(POINTER), 0) < size):
             self.call("PyMem_RawFree", block.get().cast(POINTER))
@@ -238,35 +244,41 @@ class _Launcher(_Runner):
             self.call("PyErr_SetString", *(self.get(self.pool, at).cast(POINTER) for at in fields))
             self.failed.set(1)
 
-    def steps(self, threads: Expr, scratch: Expr) -> None:
+    def steps(self, threads: Expr, arguments: Expr) -> None:
         cursor = self.variable(advance(self.program, Header.WORDS, S64))
         own = self.own
         with self.loop(0, self.get(self.program, Header.STEPS)), self.when(self.failed.get() == 0):
             step = cursor.get()
-            cursor.set(self.relocate(step, scratch))
+            cursor.set(self.relocate(step, arguments))
             team = lesser(threads, self.get(step, Step.THREADS))
             with self.when(team > 1):
-                self.run_together(step, team, scratch, own)
+                self.run_together(step, team, arguments, own)
             with self.otherwise():
                 kernel = self.get(step, Step.KERNEL).cast(POINTER)
                 tasks, run = self.get(step, Step.TASKS), self.get(step, Step.LONGEST_RUN)
                 with self.loop(0, tasks, run) as first, self.when(self.failed.get() == 0):
                     last = lesser(first + run, tasks)
-                    self.call(kernel, scratch, first, last, own)
+                    self.call(kernel, arguments, first, last, own)
                     self.look_for_signals(step, last - first)
 
-    def relocate(self, step: Expr, scratch: Expr) -> Expr:
-        """Write the step's arguments at the start of scratch, and return where the next step is."""
+    def buffer(self, number: Expr, scratch: Expr) -> Expr:
+        base = self.variable(scratch)
+        with self.when(number != SCRATCH):
+            base.set(self.array_data(self.load(advance(self.arrays, number, POINTER), POINTER)))
+        return base.get()
+
+    def relocate(self, step: Expr, arguments: Expr) -> Expr:
+        """Write the step's arguments, and return where the next step is."""
         words, count = advance(step, Step.WORDS, S64), self.get(step, Step.ARGUMENTS)
         with self.loop(0, count, 4) as index:
-            self.store(advance(scratch, index, S64), self.load(advance(words, index, S64), S64, 4))
+            self.store(
+                advance(arguments, index, S64), self.load(advance(words, index, S64), S64, 4)
+            )
         pairs, stop = advance(words, count, S64), 2 * self.get(step, Step.RELOCATIONS)
         with self.loop(0, stop, 2) as index:
-            argument, buffer = self.get(pairs, index), self.get(pairs, index + 1)
-            base = self.variable(scratch)
-            with self.when(buffer != SCRATCH):
-                base.set(self.array_data(self.load(advance(self.arrays, buffer, POINTER), POINTER)))
-            self.set(scratch, argument, advance(base.get(), self.get(words, argument)))
+            argument = self.get(pairs, index)
+            base = self.buffer(self.get(pairs, index + 1), self.scratch)
+            self.set(arguments, argument, advance(base, self.get(words, argument)))
         return advance(pairs, stop, S64)
 
     def run_together(self, step: Expr, team: Expr, arguments: Expr, own: Expr) -> None:
