@@ -1,0 +1,86 @@
+"""`--ip`: a fully connected layer, whose descriptor names its sizes."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import primforge as pf
+from primforge.bench import reference
+from primforge.bench.cases import Case, Operand
+from primforge.bench.drivers import products
+from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference.conversion import Array
+from primforge.bench.syntax import options, values
+from primforge.bench.syntax.options import Option
+from primforge.bench.syntax.values import Descriptor
+
+_SPATIAL = ("id", "ih", "iw")
+_entry = values.one_of("the entry", ("mb", "ic", "oc", *_SPATIAL))
+_TYPE = re.compile("f8_e[45]m[23]|b?f16|[fsu](?:64|32|8|4)")
+
+
+def _descriptor(text: str) -> Descriptor:
+    numbers, _, name = text.partition("n")
+    if not re.fullmatch("(?:[a-zA-Z]++[0-9]++_?)+", numbers):
+        raise pf.InvalidArgument("it must be names with sizes. Write a problem like mb2ic64oc16.")
+    pairs = re.findall("([a-zA-Z]+)([0-9]+)", numbers)
+    sizes = {"mb": 2} | {_entry(key): values.natural(size) for key, size in pairs}
+    if not {"ic", "oc"} <= sizes.keys():
+        raise pf.InvalidArgument("it needs both ic and oc. Write a problem like mb2ic64oc16.")
+    spatial: list[int] = []
+    for key in _SPATIAL:  # A depth alone makes a cube, and a height a square.
+        if key in sizes or spatial:
+            spatial.append(sizes[key] if key in sizes else spatial[-1])
+    return Descriptor(tuple((sizes[key], sizes["ic"], *spatial) for key in ("mb", "oc")), name)
+
+
+def _configuration(text: str) -> tuple[str, ...]:
+    """The older spelling of `--dt`, as in u8s8f32."""
+    types = _TYPE.findall(text.lower())
+    if "".join(types) != text.lower():
+        raise pf.InvalidArgument("it must be one type or three, as in u8s8f32. Or use --dt.")
+    return tuple(map(values.dtype, types))
+
+
+def _multiply(src: Array, weights: Array) -> Array:
+    depth = math.prod(src.shape[1:])
+    left, right = (products.single(each).reshape(len(each), depth) for each in (src, weights))
+    product: Array = left @ right.T
+    return product
+
+
+def _build(problem: Problem) -> Case:
+    source, kernel = problem.shape, problem.descriptor.shapes[1]
+    shapes, tags = (
+        (source, kernel, (source[0], kernel[0])),
+        [problem[f"{each}tag"] for each in "swd"],
+    )
+    types = problem.each("cfg" if problem["cfg"] else "dt", 3)
+    src, weights, dst = map(Operand, shapes, types, tags, problem.strides(3))
+    inputs = {"src": src, "weights": weights}
+    if bias_type := problem["bia-dt"] or (problem["dir"] == "FWD_B" and "f32"):
+        inputs["bias"] = Operand(kernel[:1], bias_type)
+    case = Case(
+        pf.InnerProduct, reference.inner_product, inputs, dst, masks={("weights", "per_oc"): 1}
+    )
+    return products.finished(problem, case, math.prod(source[1:]), _multiply)
+
+
+DRIVER = Driver(
+    "ip",
+    (
+        options.direction("FWD_B"),
+        options.dtypes("dt"),
+        Option("cfg", _configuration),
+        options.BIAS_TYPE,
+        options.tag("stag", "any"),
+        options.tag("wtag", "any"),
+        options.tag("dtag", "any"),
+        options.STRIDES,
+        options.MINIBATCH,
+    ),
+    _descriptor,
+    _build,
+    "dir sdt bia_dt stag wtag dtag",
+)

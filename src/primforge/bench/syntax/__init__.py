@@ -1,0 +1,1 @@
+"""benchdnn's command lines and batch files, read into problems."""

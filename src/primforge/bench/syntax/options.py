@@ -1,0 +1,69 @@
+"""The options that describe a problem, as far as several drivers share them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from primforge.bench.syntax import attributes, values
+
+FEATURES = ("backward", "packed", "grouped")
+
+
+class Option(NamedTuple):
+    """It takes a list with commas, in which an empty entry stands for the default."""
+
+    name: str
+    read: Callable[[str], Any]
+    default: str = ""
+    feature: Callable[[Any], str | None] = lambda value: None
+    """Which of `FEATURES` a value calls for."""
+
+
+def key_of(name: str) -> str:
+    """benchdnn and its manual do not agree on hyphens and underscores, so either will do."""
+    return name.lower().replace("_", "-")
+
+
+def direction(default: str, name: str = "dir") -> Option:
+    names = ("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB", "BWD_DW")
+    read = values.one_of("the direction", names)
+    return Option(name, read, default, lambda value: "backward" if "BWD" in value else None)
+
+
+def dtype(name: str) -> Option:
+    return Option(name, values.dtype, "f32")
+
+
+def dtypes(name: str, default: str = "f32") -> Option:
+    return Option(name, values.several(values.dtype), default)
+
+
+def tag(name: str, default: str) -> Option:
+    return Option(name, values.tag, default)
+
+
+def tags(name: str, default: str) -> Option:
+    return Option(name, values.several(values.tag), default)
+
+
+AXIS = Option("axis", values.natural, "1")
+BIAS_TYPE = Option("bia-dt", values.optional_dtype, "undef")
+INPLACE = Option("inplace", values.truth, "false")
+MINIBATCH = Option("mb", values.natural, "0")
+STRIDES = Option("strides", values.several(values.strides))
+
+_ACCUMULATIONS = ("strict", "relaxed", "any", "f32", "s32", "f16")
+
+ATTRIBUTES = (
+    Option("attr-scales", attributes.scales),
+    Option("attr-zero-points", attributes.zero_points),
+    Option("attr-precomputed-reductions", attributes.zero_points),
+    Option("attr-post-ops", attributes.post_ops),
+    Option("attr-scratchpad", values.one_of("the mode", ("library", "user")), "library"),
+    Option("attr-fpmath", attributes.fpmath, "strict"),
+    Option("attr-acc-mode", values.one_of("the mode", _ACCUMULATIONS), "strict"),
+    Option("attr-rounding-mode", attributes.rounding),
+    Option("attr-deterministic", values.truth, "false"),
+    Option("attr-dropout", attributes.dropout),
+)

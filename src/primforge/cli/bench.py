@@ -1,0 +1,149 @@
+"""`primforge bench`: check or time the problems of a benchdnn command line."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from typing import TYPE_CHECKING
+
+import primforge as pf
+from primforge.cli.terminal import console, counted
+
+if TYPE_CHECKING:
+    from primforge.bench.problems import Problem
+    from primforge.bench.selection import Selection
+
+SUMMARY = "Check or time problems that are written as for oneDNN's benchdnn."
+
+_USAGE = """\
+usage: primforge bench --DRIVER [OPTION...] PROBLEM...
+
+{summary}
+An option holds for the problems after it, and lists with commas give every combination:
+
+  primforge bench --matmul --dt=f32,u8:s8:f32 --attr-post-ops=,relu 17x64:64x48
+
+  --batch=FILE     read options and problems from a file, or with - from standard input
+  --mode=C|P|L     check against NumPy (the default), time, or only list
+  --engine=NAME    cpu (the default), gpu, cuda:N or opencl:N
+  --match=REGEX    run only the problems whose commands match
+  --reset          give the driver's options their defaults again
+  --sample=N       run N problems, drawn evenly from the whole list
+  --seed=S         draw another sample
+  --exclude=KINDS  first leave out any of backward,packed,grouped
+  --max-ms-per-prb=MS, --perf-template=def|csv|TEXT    for --mode=P
+
+The drivers, and their options:
+
+{drivers}"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    # The order of these words has a meaning, so argparse must take none of them for an option.
+    parser.prefix_chars = "\0"
+    parser.add_argument("words", nargs="*")
+
+
+def _usage() -> str:
+    import textwrap
+
+    from primforge.bench.drivers import IMPLEMENTED
+    from primforge.bench.syntax.options import ATTRIBUTES
+
+    rows = {f"--{name}": driver.options for name, driver in IMPLEMENTED.items()}
+    lines = [
+        textwrap.fill(
+            " ".join(f"--{option.name}" for option in options),
+            width=96,
+            initial_indent=f"  {name:13}",
+            subsequent_indent=" " * 15,
+            break_on_hyphens=False,
+        )
+        for name, options in (rows | {"all of them": ATTRIBUTES}).items()
+    ]
+    return _USAGE.format(summary=SUMMARY, drivers="\n".join(lines))
+
+
+def _length(words: Sequence[str], selection: Selection) -> int | None:
+    """How many problems there will be, unless the list can be read only once."""
+    from primforge.bench.selection import Selection
+    from primforge.bench.syntax.commands import Reader, ReadOnce
+
+    families = Reader(looking_ahead=True).families(words)
+    try:
+        return sum(each.size for each in Selection(exclude=selection.exclude).filtered(families))
+    except ReadOnce:
+        return None
+
+
+@contextlib.contextmanager
+def _progress(length: Callable[[], int | None]) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each problem. Only a terminal gets a bar."""
+    if not (sys.stdout.isatty() and sys.stderr.isatty()):
+        yield lambda: None
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    terminal = console()
+    terminal.soft_wrap = True  # A command that is broken in two cannot be pasted.
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    # A thread that redraws the bar would disturb the timings.
+    with Progress(*columns, console=terminal, transient=True, auto_refresh=False) as bar:
+        task = bar.add_task("", total=length())
+        yield lambda: bar.update(task, advance=1, refresh=True)
+
+
+def _numbered(problems: Iterable[Problem]) -> Iterator[tuple[int, Problem]]:
+    repeated = (problem for problem in problems for _ in range(problem.settings.repeats))
+    return ((index, each) for index, each in enumerate(repeated) if index >= each.settings.start)
+
+
+def _warn_of_late_options(words: Sequence[str]) -> None:
+    is_problem = [not word.startswith("-") or word.lower().startswith("--batch") for word in words]
+    if any(is_problem) and not is_problem[-1]:
+        late = " ".join(words[len(words) - is_problem[::-1].index(True) :])
+        print(
+            f"primforge bench: warning: {late} applies to nothing. Put it before the problems.",
+            file=sys.stderr,
+        )
+
+
+def run(options: argparse.Namespace) -> int:
+    # The other commands should not wait for the drivers to be imported.
+    from primforge.bench.outcomes import attempt
+    from primforge.bench.reports import Report
+    from primforge.bench.selection import Selection
+    from primforge.bench.syntax.commands import Reader
+
+    if not options.words or {"-h", "--help"} & set(options.words):
+        print(_usage(), file=sys.stdout if options.words else sys.stderr)
+        return 0 if options.words else 2
+    selection, reader, report = Selection(), Reader(), Report()
+    words = selection.take_options(options.words)
+    _warn_of_late_options(words)
+    problems = selection.problems(reader.families(words))
+    with _progress(
+        lambda: len(problems) if isinstance(problems, Sized) else _length(words, selection)
+    ) as advance:
+        for index, problem in _numbered(problems):
+            if problem.settings.verbosity:
+                print(f"run: {problem}", flush=True)
+            started = time.perf_counter()
+            outcome = attempt(problem)
+            lines = report.add(index, problem, outcome, time.perf_counter() - started)
+            print("\n".join(lines), flush=True)
+            advance()
+    if not reader.descriptors:
+        raise pf.InvalidArgument("there is no problem to run. Give one, as in --matmul 4x8:8x16.")
+    if selection.exclude:
+        print(
+            f"Excluded {counted(selection.excluded, 'problem')} ({', '.join(selection.exclude)})."
+        )
+    if isinstance(problems, Sized):
+        drawn = f"{len(problems):,} of {counted(selection.kept, 'problem')}"
+        print(f"Sampled {drawn}, with --seed={selection.seed}.")
+    print("\n".join(report.summary(lists_failures=reader.settings.lists_failures)))
+    return 1 if report.failure_count else 0
