@@ -112,6 +112,12 @@ class Definition(Caller):
         return self.backend.schedule(resolve(self.request, self.examples, self.example_outs())[1])
 
 
+def implementation_of(schedule: Schedule) -> str:
+    """The kernel that does most of the work."""
+    longest = max(schedule.launches, key=lambda launch: launch.nanoseconds, default=None)
+    return longest.implementation if longest else "nothing"
+
+
 def _public_shape(shape: Shape) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
 

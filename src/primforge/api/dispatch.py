@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -19,6 +20,7 @@ from primforge.api.placement import choose_device
 from primforge.api.request import Request, parse
 from primforge.api.resolve import Placed, buffer_of, resolve
 from primforge.api.tensor import wrap
+from primforge.core import settings, system
 from primforge.core.cache import BoundedCache
 from primforge.core.description import is_any
 from primforge.core.dtypes import F32, F64, DType
@@ -33,6 +35,7 @@ from primforge.targets.cpu.program import refuse_to_copy
 
 if TYPE_CHECKING:
     from primforge.api.device_arrays import DeviceMemory
+    from primforge.api.verbose import Log
 
 _LARGEST_UNALIGNED_RESULT = 4096
 """Aligning a result takes longer than a kernel loses on one as small as this."""
@@ -69,8 +72,19 @@ _prepared: BoundedCache[Prepared] = BoundedCache(4096)
 _callers: BoundedCache[Caller] = BoundedCache(1024)
 
 
+@functools.cache
+def _log() -> Log | None:
+    if not (setting := settings.verbose()):
+        return None
+    with system.no_fork:
+        from primforge.api.verbose import Log  # Most processes never need it, and it imports this.
+
+    return Log(setting, settings.verbose_timestamps())
+
+
 def reset() -> None:
     """Read the environment again. Compiled kernels stay cached."""
+    _log.cache_clear()
     backend_for.cache_clear()
     _callers.clear()
     _prepared.clear()
@@ -78,6 +92,8 @@ def reset() -> None:
 
 def name_the_operation(error: Error, operation: Operation) -> NoReturn:
     if not str(error).startswith(f"{operation.name}: "):
+        if log := _log():
+            log.failed(operation.name, error)
         error.args = (f"{operation.name}: {error}",)
     raise error
 
@@ -135,6 +151,9 @@ class Caller:
         # The cache outlives a primitive, and must not keep its constants alive.
         self._token = object()
         self.launch: Any = team.launch_function() if backend.device is None else None
+        self._log = _log()
+        if self._log and self.launch:
+            self.launch = self._log.launch_function(request.operation.name, self.launch)
 
     def check(self, name: str, placed: Placed) -> None:
         """Refuse a run-time tensor that a primitive was not made for."""
@@ -178,7 +197,7 @@ class Caller:
 
         `misaligned` numbers those of them that a GPU cannot read in whole vectors.
         """
-        request, count = self.request, len(self.names)
+        request, count, started = self.request, len(self.names), time.perf_counter()
         outs = {field: form for field, form in zip(fields, forms[count:], strict=True) if form}
         typed = {name: form for name, form in zip(self.names, forms, strict=False) if form}
         typed.update({name: Placed(*memory[:2]) for name, memory in self.constants.items()})
@@ -215,7 +234,13 @@ class Caller:
             for second, result in enumerate(written[: len(outs)], count)
             if may_lie_on(plan, name, result)
         )
-        program = self.backend.assemble(plan, order, {order[number] for number in misaligned})
+        unaligned = {order[number] for number in misaligned}
+        program = self.backend.assemble(plan, order, unaligned)
+        if self._log:
+            seconds = time.perf_counter() - started
+            tensors = inputs | {buffer_of(field): each for field, each in results.items()}
+            schedule = self.backend.schedule(plan, unaligned)
+            program = self._log.created(self, tensors, schedule, program, seconds)
         return Prepared(program, fresh, small, floats, tuple(map(_byte_span, given)), in_place)
 
     def argument(self, number: int) -> str:

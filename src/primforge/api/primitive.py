@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from primforge.api import scratchpads
-from primforge.api.creation import Definition, define
+from primforge.api.creation import Definition, define, implementation_of
 from primforge.api.dispatch import Record, name_the_operation
 from primforge.api.engines import Engine
 from primforge.api.interchange import needs_copy
@@ -249,9 +249,7 @@ class Primitive:
     @property
     def implementation(self) -> str:
         """The engine, the instruction set and the kernel that does most of the work."""
-        launches = self._definition.schedule().launches
-        longest = max(launches, key=lambda launch: launch.nanoseconds, default=None)
-        return f"{self._definition.backend.name}:{longest.implementation if longest else 'nothing'}"
+        return f"{self._definition.backend.name}:{implementation_of(self._definition.schedule())}"
 
     def explain(self) -> str:
         """The plan: each stage, the schedules passed over and why, and the kernel that runs."""

@@ -47,6 +47,22 @@ def general_schedules_only() -> bool:
     return choice == "general"
 
 
+def _is_on(name: str) -> bool:
+    return _text(name).lower() not in ("", "0", "false", "no", "off")
+
+
+def verbose() -> str:
+    return _text("PRIMFORGE_VERBOSE")
+
+
+def verbose_timestamps() -> bool:
+    return _is_on("PRIMFORGE_VERBOSE_TIMESTAMP")
+
+
+def perf_map() -> bool:
+    return _is_on("PRIMFORGE_PERF_MAP") and system.IS_LINUX
+
+
 @system.never_forked
 def cache_directory() -> Path:
     if given := _text("PRIMFORGE_CACHE_DIR"):

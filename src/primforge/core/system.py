@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
 import math
 import os
@@ -98,6 +99,21 @@ def is_private(status: os.stat_result) -> bool:
     if not hasattr(os, "geteuid"):
         return True
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def perf_map_path() -> str:
+    """`perf` looks there, whatever TMPDIR is."""
+    return f"/tmp/perf-{os.getpid()}.map"
+
+
+def append_to_perf_map(text: str) -> None:
+    """Python's `-X perf` shares the file. Its name is easy to guess, so it may be another's."""
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(os.open(perf_map_path(), flags, 0o600), "wb") as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode) or status.st_uid != os.geteuid() or status.st_nlink > 1:
+            raise PermissionError(errno.EPERM, "it is not a plain file of this user's")
+        file.write(text.encode())
 
 
 @functools.cache

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import itertools
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from primforge.core import system
+from primforge.core import settings, system
 from primforge.ir.kernel import Function
 from primforge.targets.cpu.emitter import emit
 from primforge.targets.cpu.instruction_sets import InstructionSet
@@ -108,4 +109,21 @@ def load(
             builder.import_symbol(name, address)
         for function in functions:
             builder.export_symbol(function.name)
-        return Code(builder.link(_linker(), f"primforge{next(_library_numbers)}"))
+        code = Code(builder.link(_linker(), f"primforge{next(_library_numbers)}"))
+        if settings.perf_map():
+            _name_in_perf(code, functions, row, image)
+        return code
+
+
+def _name_in_perf(
+    code: Code, functions: Sequence[Function], row: InstructionSet, image: bytes
+) -> None:
+    """The checksum tells apart the kernels of one generator, and is the same in every run."""
+    from primforge.targets.cpu import perf_map  # Importing it makes every fork write a file.
+
+    suffix = f"{row.name.lower()}:{zlib.crc32(image):08x}"
+    addresses = {f"primforge:{each.name}:{suffix}": code.address(each.name) for each in functions}
+    sections = _llvm().ObjectFileRef.from_data(image).sections()
+    perf_map.name_functions(
+        code, addresses, sum(each.size() for each in sections if each.is_text())
+    )

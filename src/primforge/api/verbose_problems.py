@@ -1,0 +1,167 @@
+"""How each operation appears in a log: a function for each, and a row of `KINDS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from primforge.api.verbose_tensors import Tensors, activation, joined, number, with_rank
+from primforge.core.layout import Layout
+
+
+class Fields(NamedTuple):
+    descriptors: list[str]
+    sizes: str
+    auxiliary: str = ""
+
+
+class Kind(NamedTuple):
+    name: str
+    """oneDNN's."""
+    fields: Callable[[Tensors, Any], Fields]
+    """From the tensors, which it may give more axes, and the operation's parameters."""
+    has_direction: bool = False
+    """Whether oneDNN tells a forward pass from a backward one."""
+
+
+def _in_and_out(tensors: Tensors) -> list[str]:
+    return [tensors.descriptor("src"), tensors.descriptor("dst")]
+
+
+def _entries(tensors: Tensors) -> str:
+    return f"nnz:{tensors.given_shapes[tensors.sparse][0]}" if tensors.sparse else ""
+
+
+def _along_last_axis(tensors: Tensors, name: str, owner: str, label: str = "") -> str:
+    """oneDNN has one value for each channel. Any other shape is shown by a mask."""
+    tensors.layouts[name] = with_rank(tensors.layouts[name], tensors.rank(owner))
+    *others, last = tensors.layouts[name].dimensions
+    if any(each.size != 1 for each in others) or last.size != tensors.shape(owner)[-1]:
+        return tensors.masked_descriptor(name, label)
+    tensors.layouts[name] = Layout((last,))
+    return tensors.descriptor(name, label)
+
+
+def _reorder(tensors: Tensors, _: tuple[()]) -> Fields:
+    return Fields(_in_and_out(tensors), tensors.sizes("src"))
+
+
+def _matmul(tensors: Tensors, _: object) -> Fields:
+    has_rows, has_columns = tensors.rank("src") > 1, tensors.rank("weights") > 1
+    if not has_columns:
+        tensors.permute("weights", (0, None))
+    if has_rows != has_columns:
+        *batch, last = range(tensors.rank("dst"))
+        tensors.permute("dst", (*batch, last, None) if has_rows else (*batch, None, last))
+    tensors.widen(max(2, tensors.rank("dst")), "src", "weights", "dst")
+    bias = [tensors.masked_descriptor("bias", "bia")] if "bias" in tensors else []
+    source, result = _in_and_out(tensors)
+    descriptors = [source, tensors.descriptor("weights", "wei"), *bias, result]
+    return Fields(descriptors, tensors.sizes("src", "weights"), _entries(tensors))
+
+
+def _inner_product(tensors: Tensors, _: object) -> Fields:
+    batch, channels, *spatial = shape = tensors.shape("src")
+    named = zip(reversed(spatial), ("iw", "ih", "id"), strict=False)
+    sizes = f"mb{batch}ic{channels}" + "".join(reversed([f"{key}{size}" for size, key in named]))
+    bias = tensors.descriptor("bias", "bia")
+    if "bias" in tensors:
+        bias = _along_last_axis(tensors, "bias", "dst", "bia")
+    source, result = _in_and_out(tensors)
+    return Fields(
+        [source, tensors.descriptor("weights", "wei"), bias, result],
+        f"{sizes if len(spatial) <= 3 else joined(shape)}oc{tensors.shape('weights')[0]}",
+        _entries(tensors),
+    )
+
+
+def _reduction(tensors: Tensors, parameters: tuple[Any, ...]) -> Fields:
+    algorithm, given, keepdims, p, eps = parameters
+    if not keepdims and (rank := len(tensors.given_shapes["src"])):
+        reduced = range(rank) if given is None else [axis % rank for axis in given]
+        kept = [axis for axis in range(rank) if axis not in reduced]
+        tensors.permute("dst", [kept.index(axis) if axis in kept else None for axis in range(rank)])
+    p, eps = (p, eps) if algorithm.startswith("norm") else (0, 0)
+    auxiliary = f"alg:reduction_{algorithm} p:{number(p)} eps:{number(eps)}"
+    return Fields(_in_and_out(tensors), tensors.sizes("src", "dst"), auxiliary)
+
+
+def _eltwise(tensors: Tensors, parameters: tuple[Any, ...]) -> Fields:
+    # oneDNN's result is always like its source.
+    descriptors = [tensors.descriptor("src", "data")]
+    if tensors.descriptor("dst", "data") != descriptors[0]:
+        descriptors.append(tensors.descriptor("dst"))
+    auxiliary = "alg:{} alpha:{} beta:{}".format(*activation(*parameters))
+    return Fields(descriptors, tensors.sizes("src"), auxiliary)
+
+
+def _binary(tensors: Tensors, parameters: tuple[str]) -> Fields:
+    names = [name for name in ("src", "src1", "condition") if name in tensors]
+    tensors.widen(tensors.rank("dst"), *names)
+    descriptors = [*(tensors.descriptor(name, "src") for name in names), tensors.descriptor("dst")]
+    return Fields(descriptors, tensors.sizes(*names), f"alg:binary_{parameters[0]}")
+
+
+def _softmax(tensors: Tensors, parameters: tuple[int, bool, bool]) -> Fields:
+    axis, log, inf_as_zero = parameters
+    algorithm = "log" if log else "accurate" + "_inf_as_zero" * inf_as_zero
+    auxiliary = f"alg:softmax_{algorithm} axis:{axis % tensors.rank('src')}"
+    auxiliary += " inf_as_zero:1" * (log and inf_as_zero)
+    return Fields(_in_and_out(tensors), tensors.sizes("src"), auxiliary)
+
+
+def _layer_norm(tensors: Tensors, parameters: tuple[float, bool, bool]) -> Fields:
+    eps, rms, _ = parameters
+    tensors.widen(2, "src", "dst")
+    statistic = "variance" if "variance" in tensors else "dst.variance"
+    if statistic in tensors:
+        tensors.widen(tensors.rank("src") - 1, statistic)
+    affine = [name for name in ("scale", "shift") if name in tensors]
+    descriptors = [*_in_and_out(tensors), tensors.descriptor(statistic, "stats")]
+    descriptors += [_along_last_axis(tensors, name, "src") for name in affine]
+    letters = {"variance": "G", "scale": "C", "shift": "H"}
+    flags = "".join([letter for name, letter in letters.items() if name in tensors]) + "M" * rms
+    return Fields(descriptors, tensors.sizes("src"), f"flags:{flags} eps:{number(eps)}")
+
+
+def _listed(tensors: Tensors) -> tuple[list[str], list[str]]:
+    names = tensors.request.operation.main_names(tensors.layouts)
+    return names, [*(tensors.descriptor(name, "src") for name in names), tensors.descriptor("dst")]
+
+
+def _concat(tensors: Tensors, parameters: tuple[int]) -> Fields:
+    names, descriptors = _listed(tensors)
+    return Fields(descriptors, tensors.sizes(*names), f"axis:{parameters[0] % tensors.rank('dst')}")
+
+
+def _sum(tensors: Tensors, _: tuple[()]) -> Fields:
+    # The line has only the result's sizes, so a source that is broadcast has strides of 0.
+    for name in tensors.request.operation.main_names(tensors.layouts):
+        tensors.widen(tensors.rank("dst"), name)
+        tensors.layouts[name] = tensors.layouts[name].spread(tensors.shape("dst"))
+    auxiliary = f"scales:{tensors.types['scales']}" if "scales" in tensors else ""
+    return Fields(_listed(tensors)[1], tensors.sizes("dst"), auxiliary)
+
+
+KINDS = {
+    "binary": Kind("binary", _binary),
+    "concat": Kind("concat", _concat),
+    "eltwise": Kind("eltwise", _eltwise, has_direction=True),
+    "inner_product": Kind("inner_product", _inner_product, has_direction=True),
+    "layer_norm": Kind("layer_normalization", _layer_norm, has_direction=True),
+    "matmul": Kind("matmul", _matmul),
+    "reduction": Kind("reduction", _reduction),
+    "reorder": Kind("reorder", _reorder),
+    "softmax": Kind("softmax", _softmax, has_direction=True),
+    "sum": Kind("sum", _sum),
+}
+
+
+def problem_text(tensors: Tensors) -> str:
+    """The five fields between a line's implementation and its time."""
+    request = tensors.request
+    kind = KINDS[request.operation.name]
+    descriptors, sizes, auxiliary = kind.fields(tensors, request.parameters)
+    direction = "forward_training" if request.save else "forward_inference"
+    direction = direction if kind.has_direction else "undef"
+    return ",".join([direction, " ".join(descriptors), tensors.attributes(), auxiliary, sizes])

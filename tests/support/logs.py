@@ -1,0 +1,158 @@
+"""Switch our log on inside a test, and calls that between them use every part of a line."""
+
+import contextlib
+import os
+from unittest import mock
+
+import numpy as np
+import scipy.sparse
+
+import primforge as pf
+from primforge.api import dispatch
+
+
+@contextlib.contextmanager
+def verbose(setting, **variables):
+    try:
+        with mock.patch.dict(os.environ, PRIMFORGE_VERBOSE=setting, **variables):
+            dispatch.reset()
+            yield
+    finally:
+        dispatch.reset()
+
+
+def ones(*shape, dtype="f4"):
+    return np.ones(shape, dtype)
+
+
+IMAGE = ones(2, 16, 5, 7)
+SPARSE = scipy.sparse.eye_array(20, 30, dtype=np.float32, format="csr")
+
+
+def _fused_product():
+    post_ops = [
+        pf.post.eltwise("swish"),
+        pf.post.sum(0.25),
+        pf.post.prelu(ones(8)),
+        pf.post.binary("add", ones(5, 8)),
+    ]
+    pf.matmul(
+        ones(2, 5, 64), ones(64, 8, dtype="i1"), ones(8), out=ones(2, 5, 8),
+        weights_scale=ones(2, 8), weights_zero_point=3, fpmath="bf16", post_ops=post_ops,
+    )  # fmt: skip
+
+
+# A call; its line from the kind on, without the implementation and the time; and its command.
+CASES = {
+    "blocked and scaled": (
+        lambda: pf.reorder(IMAGE, dtype="s8", layout="nChw32c", dst_scale=ones(16, 1, 1)),
+        "reorder,undef,src:f32::blocked:abcd::f0 dst:s8:p:blocked:aBcd32b::f0,"
+        "attr-scales:dst:2:f32,,2x16x5x7",
+        "--reorder --sdt=f32 --ddt=s8 --stag=abcd --dtag=aBcd32b --attr-scales=dst:2 2x16x5x7",
+    ),
+    "view": (
+        lambda: pf.reorder(IMAGE[:1, ::2]),
+        "reorder,undef,src:f32::blocked:abcd:560x70x7x1:f0 dst:f32::blocked:abcd::f0,,,1x8x5x7",
+        "--reorder --sdt=f32 --ddt=f32 --dtag=abcd --strides=560x70x7x1: 1x8x5x7",
+    ),
+    "scalar": (
+        lambda: pf.reorder(np.float32(3)),
+        "reorder,undef,src:f32::blocked:a::f0 dst:f32::blocked:a::f0,,,1",
+        "--reorder --sdt=f32 --ddt=f32 --stag=a --dtag=a 1",
+    ),
+    "vector on the left": (
+        lambda: pf.matmul(ones(3), ones(2, 3, 4), ones(4)),
+        "matmul,undef,src:f32::blocked:abc::f0 wei:f32::blocked:abc::f0 "
+        "bia:f32::blocked:abc::f0_mask4 dst:f32::blocked:abc::f0,,,1x1x3:2x3x4",
+        "--matmul --dt=f32:f32:f32 --stag=abc --wtag=abc --dtag=abc --bia-dt=f32 --bia_mask=4 "
+        "1x1x3:2x3x4",
+    ),
+    "vector on the right": (
+        lambda: pf.matmul(ones(2, 4, 3), ones(3), ones(4)),
+        "matmul,undef,src:f32::blocked:abc::f0 wei:f32::blocked:abc::f0 "
+        "bia:f32::blocked:abc::f0_mask2 dst:f32::blocked:abc::f0,,,2x4x3:1x3x1",
+        "--matmul --dt=f32:f32:f32 --stag=abc --wtag=abc --dtag=abc --bia-dt=f32 --bia_mask=2 "
+        "2x4x3:1x3x1",
+    ),
+    "groups and post-ops": (
+        _fused_product,
+        "matmul,undef,src:f32::blocked:abc::f0 wei:s8::blocked:abc::f0 "
+        "bia:f32::blocked:abc::f0_mask4 dst:f32::blocked:abc::f0,attr-fpmath:bf16 "
+        "attr-scales:wei:6:f32:32x1 attr-post-op-scales:post1:0:f32 attr-zero-points:wei:0:u8 "
+        "attr-post-ops:eltwise_swish:1+sum+prelu:4+binary_add:f32:6:abc,,2x5x64:1x64x8",
+        "--matmul --dt=f32:s8:f32 --stag=abc --wtag=abc --dtag=abc --bia-dt=f32 --bia_mask=4 "
+        "--attr-fpmath=bf16 --attr-scales=wei:6:f32:32x1 --attr-zero-points=wei:common:1:u8 "
+        "--attr-post-ops=swish:1+sum:0.5:0+prelu:4+add:f32:6:abc 2x5x64:1x64x8",
+    ),
+    "sparse": (
+        lambda: pf.matmul(SPARSE, ones(30, 4)),
+        "matmul,undef,src:f32::sparse:csr::f0 wei:f32::blocked:ab::f0 dst:f32::blocked:ab::f0,,"
+        "nnz:20,20x30:30x4",
+        "--matmul --dt=f32:f32:f32 --wtag=ab --dtag=ab --encoding=csr+0.966666667:: 20x30:30x4",
+    ),
+    "sparse layer": (
+        lambda: pf.inner_product(ones(4, 30), SPARSE, weights_scale=ones(20, 1)),
+        "inner_product,forward_inference,src:f32::blocked:ab::f0 wei:f32::sparse:csr::f0 "
+        "bia:undef::undef::: dst:f32::blocked:ab::f0,attr-scales:wei:1:f32,nnz:20,mb4ic30oc20",
+        "--matmul --dt=f32:f32:f32 --stag=ab --dtag=ab --encoding=:csr+0.966666667: "
+        "--attr-scales=wei:2 4x30:30x20",
+    ),
+    "layer": (
+        lambda: pf.inner_product(IMAGE, ones(10, 16, 5, 7), ones(10)),
+        "inner_product,forward_inference,src:f32::blocked:abcd::f0 wei:f32::blocked:abcd::f0 "
+        "bia:f32::blocked:a::f0 dst:f32::blocked:ab::f0,,,mb2ic16ih5iw7oc10",
+        "--ip --dir=FWD_I --dt=f32:f32:f32 --stag=abcd --wtag=abcd --dtag=ab --bia-dt=f32 "
+        "mb2ic16ih5iw7oc10",
+    ),
+    "dropped axes": (
+        lambda: pf.reduction(IMAGE, "mean", (0, -1), post_ops=[pf.post.binary("mul", ones(5))]),
+        "reduction,undef,src:f32::blocked:abcd::f0 dst:f32::blocked:abcd::f0,"
+        "attr-post-ops:binary_mul:f32:4,alg:reduction_mean p:0 eps:0,2x16x5x7:1x16x5x1",
+        "--reduction --alg=mean --sdt=f32 --ddt=f32 --stag=abcd --dtag=abcd "
+        "--attr-post-ops=mul:f32:4 2x16x5x7:1x16x5x1",
+    ),
+    "default alpha": (
+        lambda: pf.eltwise(ones(9), "elu"),
+        "eltwise,forward_inference,data:f32::blocked:a::f0,,alg:eltwise_elu alpha:1 beta:0,9",
+        "--eltwise --dir=FWD_I --alg=elu --alpha=1 --beta=0 --dt=f32 --tag=a 9",
+    ),
+    "eltwise that converts": (
+        lambda: pf.eltwise(ones(9), "relu", dtype="u8"),
+        "eltwise,forward_inference,data:f32::blocked:a::f0 dst:u8::blocked:a::f0,,"
+        "alg:eltwise_relu alpha:0 beta:0,9",
+        "--reorder --sdt=f32 --ddt=u8 --stag=a --dtag=a --attr-post-ops=relu:0:0 9",
+    ),
+    "broadcast": (
+        lambda: pf.binary(ones(7), ones(5, 1), "mul"),
+        "binary,undef,src:f32::blocked:ab::f0 src:f32::blocked:ab::f0 dst:f32::blocked:ab::f0,,"
+        "alg:binary_mul,1x7:5x1",
+        "--binary --alg=mul --sdt=f32:f32 --ddt=f32 --stag=ab:ab --dtag=ab 1x7:5x1",
+    ),
+    "scale before softmax": (
+        lambda: pf.softmax(ones(4, 8), src_scale=2.0, dropout=pf.Dropout(0.1, 1)),
+        "softmax,forward_inference,src:f32::blocked:ab::f0 dst:f32::blocked:ab::f0,"
+        "attr-prescales:src0:0:f32 attr-dropout:undef:s64:1:0,alg:softmax_accurate axis:1,4x8",
+        "--softmax --dir=FWD_I --alg=SOFTMAX --axis=1 --sdt=f32 --ddt=f32 --stag=ab --dtag=ab "
+        "--attr-scales=src:common:0.5 --attr-dropout=0.5:1:undef:1:false 4x8",
+    ),
+    "saved statistics": (
+        lambda: pf.layer_norm(ones(4, 8), ones(8), ones(8), save=True),
+        "layer_normalization,forward_training,src:f32::blocked:ab::f0 dst:f32::blocked:ab::f0 "
+        "stats:f32::blocked:a::f0 scale:f32::blocked:a::f0 shift:f32::blocked:a::f0,,"
+        "flags:CH eps:1e-05,4x8",
+        "--lnorm --dir=FWD_D --dt=f32:f32 --tag=ab:ab --stat_tag=a --ss_dt=f32 --flags=CH 4x8",
+    ),
+    "one scaled source": (
+        lambda: pf.concat([ones(2, 3), ones(2, 4)], -1, src_scale=[None, 2.0]),
+        "concat,undef,src:f32::blocked:ab::f0 src:f32::blocked:ab::f0 dst:f32::blocked:ab::f0,"
+        "attr-scales:msrc1:0:f32,axis:1,2x3:2x4",
+        "--concat --axis=1 --sdt=f32 --ddt=f32 --stag=ab:ab --dtag=ab "
+        "--attr-scales=msrc1:common:0.5 2x3:2x4",
+    ),
+    "broadcast source": (
+        lambda: pf.sum([ones(2, 3), ones(3)], ones(2)),
+        "sum,undef,src:f32::blocked:ab::f0 src:f32::blocked:ab:0x1:f0 dst:f32::blocked:ab::f0,,"
+        "scales:f32,2x3",
+        "--sum --sdt=f32:f32 --ddt=f32 --stag=ab:ab --dtag=ab --scales=0.5 2x3",
+    ),
+}
