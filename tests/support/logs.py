@@ -120,7 +120,7 @@ CASES = {
         lambda: pf.eltwise(ones(9), "relu", dtype="u8"),
         "eltwise,forward_inference,data:f32::blocked:a::f0 dst:u8::blocked:a::f0,,"
         "alg:eltwise_relu alpha:0 beta:0,9",
-        "--reorder --sdt=f32 --ddt=u8 --stag=a --dtag=a --attr-post-ops=relu:0:0 9",
+        "--eltwise --dir=FWD_I --alg=relu --alpha=0 --beta=0 --dt=f32:u8 --tag=a 9",
     ),
     "broadcast": (
         lambda: pf.binary(ones(7), ones(5, 1), "mul"),
@@ -153,6 +153,6 @@ CASES = {
         lambda: pf.sum([ones(2, 3), ones(3)], ones(2)),
         "sum,undef,src:f32::blocked:ab::f0 src:f32::blocked:ab:0x1:f0 dst:f32::blocked:ab::f0,,"
         "scales:f32,2x3",
-        "--sum --sdt=f32:f32 --ddt=f32 --stag=ab:ab --dtag=ab --scales=0.5 2x3",
+        "--sum --sdt=f32:f32 --ddt=f32 --stag=ab:any --dtag=ab --strides=:0x1: --scales=0.5 2x3",
     ),
 }
