@@ -12,9 +12,9 @@ import sys
 from collections.abc import Sequence
 
 import primforge as pf
-from primforge.cli import bench, cache, demo, info
+from primforge.cli import bench, cache, demo, info, replay
 
-_COMMANDS = {"bench": bench, "cache": cache, "demo": demo, "info": info}
+_COMMANDS = {"bench": bench, "cache": cache, "demo": demo, "info": info, "replay": replay}
 _INTERRUPTED = 130
 
 
