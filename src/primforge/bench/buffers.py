@@ -72,10 +72,6 @@ class Buffer:
     def fill(self, fill: fills.Fill, name: str, dtype: str | None = None) -> None:
         """Draw the values, as `dtype` if they are to be read as that, and zero the padding."""
         shape, element = self._layout.shape, dtype or self._type.name
-        if DTYPES[element].bits != self._type.bits:
-            raise pf.InvalidArgument(
-                f"the sum reads {self._type.name} as {element}: they must be of one width."
-            )
         if self._type.bits > 4 and self._is_dense():
             fills.draw(fill, name, element, self._units())
             return

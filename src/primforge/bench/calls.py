@@ -14,7 +14,7 @@ from primforge.bench.reference.conversion import Array
 from primforge.bench.reference.estimate import Estimate
 from primforge.bench.syntax.attributes import POLICIES, Mask, PostOp, Quantization, Spread
 from primforge.bench.syntax.values import Shape
-from primforge.core.dtypes import F32, U8
+from primforge.core.dtypes import U8
 
 _LACKING = {
     "backward": "a backward pass",
@@ -173,8 +173,9 @@ class Call:
         if self.case.saved:
             found |= self.case.saved_reference(inputs)
         if "mask" in self.results:
-            kept = reference.dropout_mask(self.case.dst.shape, keywords["dropout"])
-            found["mask"] = reference.Expected(Estimate.of(kept, F32), U8)
+            work = found["dst"].estimate.work
+            kept = reference.dropout_mask(self.case.dst.shape, keywords["dropout"], work.scalar)
+            found["mask"] = reference.Expected(Estimate.of(kept, work), U8)
         return found
 
 

@@ -40,7 +40,10 @@ def _build(problem: Problem) -> Case:
         inputs |= statistics
 
     def expected_statistics(given: Mapping[str, Array]) -> dict[str, reference.Expected]:
-        found = reference.layer_norm_statistics(given["src"], rms=rms)
+        src = reference.reorder(
+            given["src"], src_zero_point=given.get("src_zero_point"), dtype=real
+        )
+        found = reference.layer_norm_statistics(src.values, rms=rms)
         return dict(zip(("mean", "variance"), found, strict=True))
 
     return Case(

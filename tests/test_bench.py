@@ -1,0 +1,332 @@
+"""`primforge bench` runs what it is told, and notices when a result is wrong."""
+
+import csv
+import ctypes
+import doctest
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import primforge as pf
+from primforge.api.primitive import Primitive
+from primforge.bench.calls import Call
+from primforge.bench.drivers import IMPLEMENTED
+from primforge.bench.syntax.commands import Reader
+from primforge.bench.syntax.options import ATTRIBUTES
+from primforge.bench.syntax.settings import SETTERS, WITHOUT_EFFECT
+from primforge.bench.timing import time_command
+from primforge.bench.trials import Trial
+from tests.support.benching import bench, listed
+
+MANUAL = (Path(__file__).parents[1] / "docs" / "bench.md").read_text(encoding="utf-8")
+
+# Long sums, where a tolerance that grew with the length would hide the most.
+PROBLEMS = {
+    "binary": "--alg=div 5x7x9:1x7",
+    "concat": "3x5x7:3x4x7",
+    "eltwise": "--alg=gelu_erf 5x7x9",
+    "ip": "mb3ic500ih2oc17",
+    "lnorm": "--flags=CH 5x700",
+    "matmul": "9x3000:3000x17",
+    "reduction": "7x5000:7x1",
+    "reorder": "--dtag=axb 5x7x9",
+    "softmax": "5x700",
+    "sum": "--scales=0.3:2 5x7x9",
+}
+
+
+@pytest.fixture
+def after_each_call(monkeypatch):
+    """Install a function that gets a call's `out` once the kernel has written it."""
+
+    def install(spoil):
+        bind = Primitive.bind
+
+        def spoiling_bind(self, *tensors, out, **named):
+            run = bind(self, *tensors, out=out, **named)
+            return lambda: (run(), spoil(out))
+
+        monkeypatch.setattr(Primitive, "bind", spoiling_bind)
+
+    return install
+
+
+def raw_floats(tensor):
+    count = tensor.desc.nbytes // 4
+    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(tensor.data_ptr))
+
+
+def trial_of(line):
+    [family] = Reader().families(line.split())
+    trial = Trial(Call(family.problem(0)))
+    trial.fill()
+    return trial
+
+
+@pytest.mark.parametrize("driver", IMPLEMENTED)
+@pytest.mark.parametrize("position", [0, 0.5, 1])
+def test_an_error_planted_in_one_element_fails_the_check(driver, position, after_each_call):
+    line = f"--{driver} {PROBLEMS[driver]}"
+    assert bench(line).statuses == ["PASSED"]
+    planted = []
+
+    def spoil(out):
+        values = (out["dst"] if isinstance(out, dict) else out).numpy()
+        index = np.unravel_index(round(position * (values.size - 1)), values.shape)
+        values[index] += 1e-3 * max(abs(values[index]), 0.1)
+        planted.append(":".join(map(str, index)))
+
+    after_each_call(spoil)
+    run = bench(line)
+    assert (run.code, run.counts) == (1, {"tests": 1, "failed": 1})
+    assert run.reasons[0].startswith("errors:1 ")
+    assert run.out.startswith(f"[DST][{planted[0]}] got:")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--matmul --dt=u8:s8:s8 --attr-zero-points=src:common:2+wei:common:-1 9x3000:3000x17",
+        "--matmul --dt=u8:u8:u8 9x3000:3000x17",
+        "--matmul --dt=bf16 9x3000:3000x17",
+        "--matmul --dt=f16 --encoding=csr+0.5:: 9x3000:3000x17",
+        "--reduction --sdt=u8 --ddt=u8 40x3000:40x1",
+        "--reduction --sdt=s8 --ddt=s8 --alg=mul 40x3000:40x1",
+    ],
+)
+def test_long_sums_fit_a_narrow_result_so_that_a_lost_term_shows(line):
+    expected = trial_of(line).expected()["dst"]
+    stored = expected.values.astype(np.float64)
+    assert (stored == expected.estimate.values).mean() > 0.9
+    assert len(np.unique(stored)) > 8
+
+
+@pytest.mark.parametrize(
+    ("line", "field"),
+    [
+        ("--lnorm 5x7", "mean"),
+        ("--lnorm --flags=M 5x7", "variance"),
+        ("--eltwise --attr-dropout=0.5:1 5x7", "mask"),
+    ],
+)
+def test_further_results_are_checked(line, field, after_each_call):
+    def spoil(out):
+        out[field].numpy().flat[3] += 1
+
+    after_each_call(spoil)
+    run = bench(line)
+    assert run.statuses == ["FAILED"]
+    assert run.out.startswith(f"[{field.upper()}]")
+
+
+@pytest.mark.parametrize(
+    ("layout", "complaint"),
+    [("--dtag=aB8b", "1 elements of the padding"), ("--strides=:8x1", "1 places between")],
+)
+def test_padding_and_gaps_are_checked(layout, complaint, after_each_call):
+    assert bench(f"--reorder {layout} 2x5").statuses == ["PASSED"]
+    after_each_call(lambda out: raw_floats(out).put(6, 1))
+    run = bench(f"--reorder {layout} 2x5")
+    assert run.statuses == ["FAILED"]
+    assert complaint in run.out
+
+
+def test_a_result_that_is_never_written_fails_even_where_it_should_be_zero(monkeypatch):
+    monkeypatch.setattr(Primitive, "bind", lambda self, **named: lambda: None)
+    assert bench("--eltwise --alg=linear 5x7").reasons == ["errors:35 total:35"]
+
+
+def test_bounds_that_let_anything_pass_are_mistrusted():
+    # The large constant swallows every digit, and is then taken away again.
+    run = bench("--eltwise --alg=tanh --attr-post-ops=linear:1:1e9+linear:1:-1e9 5x7")
+    assert (run.code, run.counts) == (0, {"tests": 1, "mistrusted": 1})
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--matmul --dt=f32:s4:bf16 --attr-scales=wei:per_ocic:bf16:4x1 --attr-fpmath=bf16:true "
+        "--attr-zero-points=wei:per_ocic:s4:4x1 --bia-dt=f16 6x8:8x5",
+        "--matmul --runtime_dims_masks=7:6 --strides=40x9x1::40x1x4 --wtag=acb "
+        "--attr-post-ops=select:f32.per_oc:3.acb+sum:2+mul:s8:7:abx:60x20x2 2x3x4:1x4x5",
+        "--matmul --dt=s64,boolean 3x0:0x4 5x7:7x3",
+        "--matmul --encoding=coo+0.5::,:csr: --attr-scales=,wei:per_oc --bia-dt=f32 20x30:30x10",
+        "--matmul --dt=bf16 --attr-dropout=0.25:2:ba:5 --attr-rounding-mode=dst:stochastic:3 "
+        "--attr-scratchpad=user 20x70:70x30",
+        "--ip --dir=FWD_I --cfg=u8s8s32 --wtag=ABx4b4a --attr-scales=wei:per_oc mb2ic3ih4oc5",
+        "--reorder --sdt=s4 --ddt=u4,f32 --stag=aBx4b --dtag=ABx2a16b --oflag=zp_comp:1 3x5x3 0x3",
+        "--reorder --sdt=u16 --ddt=s4 --strides=-5x1:1x7,0x1: --runtime-dim-mask=1 3x5",
+        "--reorder --ddt=s8 --attr-post-ops=sum:2:1:u8 3x5",
+        "--eltwise --dt=f32:s8 --tag=abx:axb --alg=pow --alpha=2 --beta=0.5 --mb=3 2x3x4",
+        "--binary --alg=SELECT --inplace=true --attr-post-ops=sum 3x4:1x4 3x4:1x4:3x1",
+        "--softmax --alg=SOFTMAX_INF_AS_ZERO,LOGSOFTMAX --attr-scales=src:common:64 40x3",
+        "--lnorm --dt=u8:f32 --flags=GCH,M --stat_tag=ba --attr-scales=src:common:2 2x3x4",
+        "--lnorm --dt=u8:f32 --attr-zero-points=src:common:3 2x3x4",
+        "--reduction --alg=norm_lp_max --p=2 --eps=0.5 --stag=axb 3x4x5:3",
+        "--concat --sdt=f32:s8 --dtag=aBx16b --attr-scales=msrc1:common:2 2x3x2:2x5x2",
+        "--sum --sdt=s8:u8:f16 --ddt=s8 --inplace=true --stag=axb --scales=0.5 2x3x4",
+        "--mode=B --sum --inplace=true 3x4 --mode=I 3x4 --mode=R 3x4 --mode=S 3x4",
+    ],
+)
+def test_problems_pass(line):
+    run = bench(line)
+    assert run.counts.keys() == {"tests", "passed"}, run.out
+    assert run.code == 0
+
+
+def test_a_devices_results_are_checked(device):
+    line = "--reorder --dtag=aBx4b --cross-engine=none,cpu2gpu,gpu2cpu --attr-post-ops=sum 2x3x4"
+    assert bench(f"--engine={device} {line}").counts == {"tests": 3, "passed": 3}
+    run = bench(f"--engine={device} --mode=CP --fix-times-per-prb=2 --perf-template=%impl% {line}")
+    assert f"\n{device}:0:" in run.out
+
+
+def test_gpu_is_the_first_cuda_engine_or_else_opencls(monkeypatch):
+    from primforge.bench.trials import engine_named
+
+    monkeypatch.setattr(pf, "engines", lambda: ["cpu", "opencl:0", "cuda:0"])
+    find = engine_named.__wrapped__
+    assert [find("gpu"), find("gpu:1")] == ["cuda:0", "opencl:0"]
+    with pytest.raises(pf.EngineUnavailable, match="cuda:0, opencl:0"):
+        find("gpu:2")
+
+
+def test_a_missing_engine_stops_the_run():
+    run = bench("--engine=cuda:99 --sum 1 2 3")
+    assert (run.code, run.out, run.err.count("\n")) == (1, "", 1)
+
+
+@pytest.mark.parametrize("driver", ["softmax", "lnorm"])
+def test_the_sources_scale_comes_after_the_operation(driver):
+    results = []
+    for scales in ("", "src:common:64"):
+        trial = trial_of(f"--{driver} --attr-scales={scales} 5x7")
+        trial.run()
+        results.append(trial.results["dst"].values())
+    np.testing.assert_allclose(results[1], 64 * results[0], rtol=1e-6)
+
+
+def test_a_post_ops_parameters_default_to_zero_and_its_scale_multiplies():
+    def values(post_ops):
+        return trial_of(f"--reorder --attr-post-ops={post_ops} 5x7").expected()["dst"].values
+
+    assert np.array_equal(values("swish"), values("") / 2)
+    assert np.array_equal(values("abs:7:7:4"), abs(values("")) * 4)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "reason"),
+    [
+        ("--softmax --ddt=s8 --inplace=true 2x3", "SKIPPED", "from f32 to s8"),
+        ("--sum --dtag=ba --inplace=true 2x3", "SKIPPED", "one layout to another"),
+        ("--binary --inplace=true 1x3:2x3", "SKIPPED", "smaller"),
+        ("--eltwise --alg=clip --alpha=1 2", "SKIPPED", "bound"),
+        ("--eltwise --alg=exp --alpha=1 2", "SKIPPED", "exp has no alpha"),
+        ("--reorder --cross-engine=cpu2gpu 2", "SKIPPED", "the engine is the CPU"),
+        ("--conv --alg=direct --attr-post-ops=dw:k3s1p1 ic3ih5oc3kh1", "UNIMPLEMENTED", "--conv"),
+        ("--eltwise --dir=BWD_D 2", "UNIMPLEMENTED", "backward"),
+        ("--matmul --encoding=:packed+0.5: 2x2:2x2", "UNIMPLEMENTED", "packed"),
+        ("--matmul --grouped=0:2:1+1 2x2:2x2x2", "UNIMPLEMENTED", "grouped"),
+        ("--matmul --attr-scales=dst:mx:e8m0:1x32 2x2:2x32", "UNIMPLEMENTED", "mx"),
+        ("--mode=P --cold-cache=all --sum 2", "UNIMPLEMENTED", "--cold-cache"),
+        ("--matmul 4x5:6x7", "INVALID_ARGUMENTS", "src is (4, 5)"),
+        ("--matmul --attr-scales=wei:3:f32:3x1 4x4:4x4", "INVALID_ARGUMENTS", "divide"),
+        ("--matmul --dt=f32:f32 4x4:4x4", "INVALID_ARGUMENTS", "2 entries, for 3 tensors"),
+        ("--reorder --stag=abc 4x4", "INVALID_ARGUMENTS", "3 axes"),
+        ("--reorder --attr-scales=wei:per_oc 4x4", "INVALID_ARGUMENTS", "no argument wei"),
+        ("--matmul 1000000x1000000:1000000x1000000", "INVALID_ARGUMENTS", "too large for memory"),
+        ("--mode=P --reorder --strides=:1x1000000000000000 2x2", "INVALID_ARGUMENTS", "too large"),
+    ],
+)
+def test_a_problem_that_is_not_run_says_why(line, status, reason):
+    run = bench(line)
+    assert (run.statuses, run.code) == ([status], int(status != "SKIPPED"))
+    assert reason in run.reasons[0]
+    assert run.counts == {"tests": 1, status.lower(): 1}
+
+
+def test_a_failure_does_not_stop_the_list_and_is_repeated_at_its_end():
+    line = "--matmul 4x5:6x7 4x5:5x7"
+    run = bench(line)
+    assert run.counts == {"tests": 2, "passed": 1, "invalid_arguments": 1}
+    assert run.out.count("INVALID_ARGUMENTS") == 2
+    assert bench(f"--summary=no-failures {line}").out.count("INVALID_ARGUMENTS") == 1
+
+
+@pytest.mark.parametrize("template", ["def", "csv"])
+def test_the_figures_of_a_timing_agree_with_each_other(template):
+    run = bench(f"--mode=F --perf-template={template} --matmul --bia-dt=f32 100x50:50x10nfirst")
+    [row] = csv.DictReader(line for line in run.out.splitlines() if line.startswith("perf,"))
+    assert (row["name"], row["engine"], float(row["Gops"])) == ("first", "cpu", 1e-4)
+    assert template == "def" or (row["sdt"], row["bia_dt"]) == ("f32", "f32")
+    assert float(row["min_time"]) <= float(row["avg_time"])
+    for kind in ("min", "avg"):
+        seconds = float(row[f"{kind}_time"]) / 1e3
+        assert float(row[f"{kind}_Gflops"]) * seconds == pytest.approx(1e-4, rel=1e-4)
+        assert float(row[f"{kind}_Gbw"]) * seconds == pytest.approx(26_040e-9, rel=1e-4)
+
+
+def test_a_fixed_number_of_calls_is_timed_after_one_to_warm_up(after_each_call):
+    calls = []
+    after_each_call(calls.append)
+    assert bench("--mode=P --fix-times-per-prb=7 --sum 3x4").statuses == ["EXECUTED"]
+    assert len(calls) == 8
+
+
+def test_time_command_takes_exactly_one_problem():
+    timing = time_command(["--sum", "3x4"], max_milliseconds=1)
+    assert 0 < timing.minimum <= timing.maximum
+    assert timing.implementation.startswith("cpu:")
+    for words in (["--sum"], ["--sum", "--ddt=f32,s8", "3x4"]):
+        with pytest.raises(pf.InvalidArgument, match="it must have one"):
+            time_command(words, max_milliseconds=1)
+    with pytest.raises(pf.Unsupported):
+        time_command(["--pool", "ic3ih4kh2"], max_milliseconds=1)
+
+
+def test_a_terminal_gets_a_progress_bar_and_whole_lines():
+    reader, writer = pytest.importorskip("pty").openpty()
+    name = "n" + "long" * 40
+    command = [
+        sys.executable,
+        "-m",
+        "primforge",
+        "bench",
+        "--mode=L",
+        "--sum",
+        "1",
+        "2",
+        f"3{name}",
+    ]
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
+    with subprocess.Popen(command, stdout=writer, stderr=writer, env=environment):
+        shown = b""
+        while b"listed:3" not in shown and b"Traceback" not in shown:
+            shown += os.read(reader, 4096)
+    os.close(reader), os.close(writer)
+    assert b"2/3" in shown
+    assert f"__REPRO: --mode=L --sum 3{name}".encode() in shown
+
+
+@pytest.mark.parametrize(("line", "shown"), re.findall(r"\$ primforge bench (.*)\n([^`]*)", MANUAL))
+def test_the_manuals_examples_print_what_they_show(line, shown):
+    wanted, printed = re.sub(r"\d+ ms", "... ms", shown), bench(line).out
+    assert doctest.OutputChecker().check_output(wanted, printed, doctest.ELLIPSIS), printed
+
+
+@pytest.mark.parametrize("driver", IMPLEMENTED)
+def test_the_manual_has_each_drivers_options_with_their_defaults(driver):
+    example, options = re.search(rf"^\| `--{driver}` \| `(.*?)` \|(.*)", MANUAL, re.M).groups()
+    defaults = {f"--{each.name}={each.default}" for each in IMPLEMENTED[driver].options}
+    assert {*re.findall("`(.*?)`", options), "--strides="} == defaults
+    assert len(listed(f"--{driver} {example}")) == 1
+
+
+def test_the_manual_has_every_other_option():
+    names = [*SETTERS, *WITHOUT_EFFECT, *[option.name for option in ATTRIBUTES]]
+    assert [name for name in names if f"`--{name}`" not in MANUAL] == []
