@@ -128,7 +128,7 @@ def _dropout(text: str, _: Problem) -> str:
 
 def _prescales(text: str, problem: Problem) -> str:
     problem.differs("the source's scale comes after the operation, as in oneDNN")
-    return _quantization(text, SCALE, "f32")
+    return _quantization(re.sub(r":\d+x[\dx]+", "", text), SCALE, "f32")  # It has no groups there.
 
 
 def _as_it_is(text: str, _: Problem) -> str:

@@ -12,7 +12,7 @@ from primforge.core.errors import InvalidArgument, Unsupported, unknown_name
 from primforge.core.foreign import shown
 
 _SIZES = re.compile(r"-?\d{1,19}(?:x-?\d{1,19})*", re.ASCII)
-_WORD = re.compile(r"[\w.:+*-]*")
+_WORD = re.compile(r"[\w.:+*-]*", re.ASCII)
 # Until 3.6 a tensor's name and its type were one word, and both may hold underscores.
 _JOINED = re.compile(r"(\w+?)_(undef|(?:f\d_)?e\dm\d|[a-z]*\d+|boolean)", re.IGNORECASE)
 _FORMATS = ("blocked", "any", "sparse", "undef", "opaque", "wino", "rnn_packed", "zen_packed")

@@ -11,10 +11,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-_MARKER = re.compile(r"""(?:onednn|dnnl|mkldnn)_verbose["']? *([,;\t])""", re.IGNORECASE)
-# Each of the parts before the event came with some release of oneDNN.
+_MARKER = re.compile(r"""(?:onednn|dnnl|mkldnn)_verbose["']? *([,;\t])""")
+# A version, a timestamp and a component may come before the event. Each came with some release.
 _HEAD = re.compile(
-    r"(?:v\d+,)?(?:\d[\d.e+]*,(?:\d+,)?)?(?:(primitive|graph|ukernel|common),)?([^,]*),?",
+    r"(?:[^,]*,){0,8}?(?:(primitive|graph|ukernel),)?((?:exec|create|info|error|warn)[^,]*),?",
     re.IGNORECASE,
 )
 _TIME = re.compile(r"(\d+(?:[.,]\d*)?(?:e[-+]?\d+)?)(?![\w.])", re.IGNORECASE | re.ASCII)
@@ -67,8 +67,8 @@ def executions(lines: Iterable[tuple[int, str]]) -> Iterator[Execution | Fragmen
     cut = None
     for number, line in lines:
         for record in _records(line):
-            head = _HEAD.match(record)
-            assert head is not None, "every part of it is optional"
+            if not (head := _HEAD.match(record)):
+                continue
             component, event = (head[1] or "primitive").lower(), head[2].lower()
             if cut is not None:
                 yield Fragment(cut, ends_a_run=event == "info")
