@@ -13,6 +13,7 @@ from problems import (
     Eltwise,
     LayerNorm,
     Linear,
+    Narrow,
     Problem,
     Reduction,
     Reorder,
@@ -66,6 +67,21 @@ def matmul(random: Random) -> Iterator[Problem]:
         yield Batched(*sizes((1, 16), (1, 4), (64, 1024), (64, 1024)), layout)
         yield Batched(*sizes((128, 2048), (3, 20), (3, 20), (3, 20)), layout)
         yield Batched(*sizes((1, 4), (64, 512), (64, 512), (64, 512)), layout, "acb")
+
+
+def narrow(source: str, weights: str, group: int, random: Random) -> Iterator[Problem]:
+    for rows in ((24, 600), (24, 600), (24, 600), (1, 1), (1, 1), (2, 8), (2, 8), (9, 24)):
+        size = random.choice([32, 64, 128]) if group else 1
+        sizes = (_size(random, *limits) for limits in (rows, (384, 4096), (256, 4096)))
+        count, depth, columns = sizes
+        yield Narrow(
+            count,
+            depth // size * size,
+            columns + columns % 2 * bool(group),
+            source,
+            weights,
+            group and size,
+        )
 
 
 def reorder(random: Random) -> Iterator[Problem]:

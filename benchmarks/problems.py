@@ -17,6 +17,7 @@ import primforge as pf
 Shape = tuple[int, ...]
 
 TYPES = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "s8": np.int8, "u8": np.uint8}
+TYPES["s4"] = ml_dtypes.int4
 _RANDOM = np.random.default_rng(0)
 
 
@@ -79,7 +80,7 @@ def sample(shape: Shape, dtype: str = "f32", layout: str = "") -> np.ndarray:
     """Random values on a cache line. u8 stays below 128, where oneDNN's sums do not saturate."""
     order = [ord(letter) - ord("a") for letter in layout or row_major(len(shape))]
     stored = [shape[axis] for axis in order]
-    limits = {"u8": (0, 128), "s8": (-127, 128)}.get(dtype)
+    limits = {"u8": (0, 128), "s8": (-127, 128), "s4": (-8, 8)}.get(dtype)
     values = _RANDOM.integers(*limits, stored) if limits else _RANDOM.standard_normal(stored, "f4")
     raw = np.empty(values.size * np.dtype(TYPES[dtype]).itemsize + 64, np.uint8)
     array = raw[-raw.ctypes.data % 64 :][: raw.size - 64].view(TYPES[dtype]).reshape(stored)
@@ -116,6 +117,55 @@ class Linear:
             peer.matmul(source, weights, bias, weights_layout="any", post_ops=activations),
             operations=2 * self.rows * self.depth * self.columns,
             pinned_axes={0: [1]},
+        )
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """A `Linear` in narrow types, with an f32 result. Integer weights have scales."""
+
+    rows: int
+    depth: int
+    columns: int
+    source: str
+    weights: str
+    group: int = 0
+    """Steps of the depth that share a scale; 0 for all."""
+    packed: bool = True
+
+    def __str__(self) -> str:
+        shape, types = (self.rows, self.depth, self.columns), f"{self.source}:{self.weights}"
+        return _label(
+            "linear",
+            shape,
+            types,
+            f"/{self.group}" * bool(self.group),
+            "unpacked" * (not self.packed),
+        )
+
+    def build(self) -> Work:
+        source = sample((self.rows, self.depth), self.source)
+        weights, bias = sample((self.depth, self.columns), self.weights), sample((self.columns,))
+        ours, theirs = {"dtype": "f32"}, {"dtype": np.float32}
+        if self.weights[0] == "s":
+            scale = (
+                0.01 + abs(sample((self.depth // (self.group or self.depth), self.columns))) / 100
+            )
+            ours["weights_scale"], theirs["scales"] = scale, {"weights": scale}
+            theirs |= (
+                {}
+                if self.source[0] in "su"
+                else {"fpmath": "bf16" if self.source == "bf16" else "strict"}
+            )
+        # oneDNN refuses the 4-bit reorder that it asks for.
+        theirs["weights_layout"] = "any" if self.packed and self.weights != "s4" else None
+        constants = [weights] * self.packed
+        return Work(
+            lambda *descs: pf.Matmul(*descs, *constants, bias, **ours),
+            [source] if self.packed else [source, weights],
+            peer.matmul(source, weights, bias, **theirs),
+            operations=2 * self.rows * self.depth * self.columns,
+            pinned_axes={0: [1], 1: [0, 1]},
         )
 
 

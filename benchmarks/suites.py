@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from functools import partial
+from pathlib import Path
 from random import Random
 
 import other_shapes
@@ -13,6 +15,7 @@ from problems import (
     Eltwise,
     LayerNorm,
     Linear,
+    Narrow,
     Problem,
     Reduction,
     Reorder,
@@ -106,10 +109,28 @@ _SPARSE = [
     Sparse(4, 100_000, 131, 0.01, "coo"),
 ]
 
+_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
+# Without these instructions oneDNN emulates bf16, and its 8-bit products are fast but inexact.
+_BF16_GOAL = Goal(1.05 if _FLAGS & {"avx512_bf16", "bf16"} else 1.5, 0.85)
+_INT8_GOAL = (
+    Goal(1.05, 0.85) if _FLAGS & {"avx512_vnni", "avx_vnni", "asimddp"} else Goal(0.7, 0.55)
+)
+if "amx_tile" in _FLAGS:
+    _BF16_GOAL = _INT8_GOAL = Goal(0.9, 0.6)
+
+
+def _narrow(goal: Goal, shapes: Sequence[Problem], *types: str | int) -> Suite:
+    listed = [Narrow(*astuple(each)[:3], *types) for each in shapes]
+    return Suite(goal, listed, partial(other_shapes.narrow, *types))
+
+
 SUITES = {
     "matmul": Suite(Goal(1.15, 0.85), _MATMUL, other_shapes.matmul),
     "reorder": Suite(Goal(1.5, 0.9), _REORDER, other_shapes.reorder),
     "reduction": Suite(Goal(1.5, 0.9), _REDUCTION, other_shapes.reduction),
     "rows": Suite(Goal(1.1, 0.85), _ROWS, other_shapes.rows),
+    "bf16": _narrow(_BF16_GOAL, _MATMUL[:9], "bf16", "bf16", 0),
+    "int8": _narrow(_INT8_GOAL, _MATMUL[:9], "u8", "s8", 0),
+    "int4": _narrow(Goal(1.9, 0.85), _MATMUL[5:9] + _MATMUL[:2], "f32", "s4", 64),
     "sparse": Suite(Goal(1.5, 0.9), _SPARSE, other_shapes.sparse),
 }

@@ -44,6 +44,15 @@ def product(rows, depth, columns, batch=(), weights=Strided(), role="fixed", **m
     return Call("matmul", arguments | more, style="class")
 
 
+def compressed(rows, depth, columns, dtype, group):
+    arguments = {
+        "src": Operand((rows, depth)),
+        "weights": Operand((depth, columns), dtype, role="constant"),
+        "weights_scale": Operand((depth // group, columns), fill="powers", role="constant"),
+    }
+    return Call("matmul", arguments, style="class")
+
+
 def reduction(shape, axes):
     return Call("reduction", {"src": Operand(shape), "algorithm": "sum", "axes": axes})
 
@@ -62,6 +71,7 @@ AWKWARD = [
     product(7, 35, 69),
     product(37, 29, 43, post_ops=[reference.Eltwise("tanh")]),
     *[product(41, 2101, 581, role="constant"), product(41, 2101, 581, weights=BY_COLUMNS)] * ON_CPU,
+    *[compressed(3, 136, 75, "s4", 8), compressed(19, 136, 75, "u8", 136)] * ON_CPU,
 ]
 
 

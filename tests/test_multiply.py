@@ -12,12 +12,12 @@ import pytest
 from primforge.api.operations import OPERATIONS
 from primforge.api.request import parse
 from primforge.api.resolve import Placed, resolve
-from primforge.core.dtypes import F32, POINTER
+from primforge.core.dtypes import BF16, F32, POINTER, S4, S8, U8
 from primforge.core.layout import Arrangement, Layout
 from primforge.ir import kernel as ir
 from primforge.ir.expr import walk
 from primforge.schedule.cpu.choice import schedule_plan
-from primforge.schedule.cpu.contractions import packed_arrangement
+from primforge.schedule.cpu.panels import packed_arrangement
 from primforge.schedule.multiply import Tile
 from primforge.targets.cpu import compiler
 from primforge.targets.cpu.instruction_sets import INSTRUCTION_SETS
@@ -61,7 +61,7 @@ def innermost_loops(assembly):
             header = re.match(r"\.?L(BB\w+)", block)
             innermost.append(header[1])
         if header:
-            loops[header[1]] += re.findall(r"^\t([a-z].*)", block, flags=re.MULTILINE)
+            loops[header[1]] += re.findall(r"^\t([a-z{].*)", block, flags=re.MULTILINE)
     return [loops[header] for header in innermost]
 
 
@@ -95,18 +95,18 @@ def planned_counts(kernel):
     return [count for count in counts if count]
 
 
-def launch_of(row, rows, depth, columns, weights_lie):
+def launch_of(row, rows, depth, columns, weights_lie, source=F32, stored=F32):
     matmul, shape = OPERATIONS["matmul"], (depth, columns)
     arrangement = Arrangement((1, 0) if weights_lie == "by columns" else (0, 1))
     inputs = {
-        "src": Placed(F32, Layout.row_major((rows, depth))),
-        "weights": Placed(F32, arrangement.layout(shape)),
+        "src": Placed(source, Layout.row_major((rows, depth))),
+        "weights": Placed(stored, arrangement.layout(shape)),
     }
     if weights_lie == "packed":
         outlines = {name: each.outline() for name, each in inputs.items()}
         role = matmul.packable(outlines, F32)["weights"]
-        arrangement = packed_arrangement(shape, role, row.capabilities)
-        inputs["weights"] = Placed(F32, arrangement.layout(shape))
+        arrangement = packed_arrangement(shape, role, stored, row.capabilities)
+        inputs["weights"] = Placed(stored, arrangement.layout(shape))
     request, _ = parse(matmul, (), dict(inputs), {})
     _, plan = resolve(request, inputs, {})
     launches = schedule_plan(plan, row.capabilities, general_only=False).launches
@@ -126,6 +126,29 @@ def test_the_tile_stays_in_registers(row, product):
     assert sorted(counts) == sorted(planned_counts(kernel)), launch.detail
     # Two units with a latency of four: with fewer than eight, the main loop would wait for itself.
     assert max(counts) >= 8, launch.detail
+
+
+@every_row
+@pytest.mark.parametrize("rows", [1, 4, 509])
+@pytest.mark.parametrize("types", [(U8, S8), (S8, S8), (U8, U8), (BF16, BF16), (F32, S4)], ids=str)
+def test_narrow_types_use_the_rows_instructions(row, types, rows):
+    launch = launch_of(row, rows, 512, 768, "packed", *types)
+    loops = innermost_loops(
+        compiler.assembly([launch.generate(launch.recipe, row.capabilities)], row)
+    )
+    offered = [
+        each for each in row.capabilities.dot_products if each.left.is_float == types[1].is_float
+    ]
+    dot = launch.recipe.dot
+    assert (dot is not None) == (bool(offered) and types[1] is not S4)
+    if dot is not None:
+        assert launch.implementation == "packed_product"
+        hot = max(loops, key=lambda loop: sum(dot.instruction in line for line in loop))
+        assert (
+            sum(dot.instruction in line for line in hot)
+            >= launch.recipe.heights[0] * launch.recipe.vectors
+        )
+        assert not [line for line in hot if VECTOR_REGISTER.search(line) and STACK.search(line)]
 
 
 def bare_tile(row, rows, columns):

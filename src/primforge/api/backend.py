@@ -12,7 +12,7 @@ from primforge.core.layout import Arrangement
 from primforge.ir.launch import Launch, Schedule
 from primforge.ir.stage import Packable, Plan
 from primforge.schedule.cpu.choice import schedule_plan
-from primforge.schedule.cpu.contractions import packed_arrangement
+from primforge.schedule.cpu.panels import packed_arrangement
 from primforge.targets.cpu import instruction_sets, program
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class CpuBackend:
     def packed_arrangement(
         self, shape: tuple[int, ...], role: Packable, dtype: DType
     ) -> Arrangement:
-        return packed_arrangement(shape, role, self.row.capabilities)
+        return packed_arrangement(shape, role, dtype, self.row.capabilities)
 
     def schedule(self, plan: Plan, misaligned: Collection[str] = ()) -> Schedule:
         return schedule_plan(plan, self.row.capabilities, self.general_only)

@@ -130,5 +130,6 @@ def resolve(
     result = results["dst"].dtype
     real = real_type([inputs[name].dtype for name in request.operation.main_names(inputs)], result)
     tensors = {name: Access(name, *each) for name, each in buffers.items()}
-    context = Context(tensors, request.post_ops, Arithmetic(real, result))
+    may_round = dict(request.permissions).get("fpmath") in ("bf16", "any")
+    context = Context(tensors, request.post_ops, Arithmetic(real, result), may_round)
     return results, complete_plan(request.operation, request.parameters, context, overlapped)

@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 IS_LINUX = sys.platform == "linux"
 """Tests clear this, to run the stand-ins."""
 
+# The entry of the auxiliary vector (AT_HWCAP or AT_HWCAP2), and the bit in it.
+_ARM_FEATURE_BITS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -119,6 +121,16 @@ def append_to_perf_map(text: str) -> None:
 @functools.cache
 def _c_library() -> ctypes.CDLL:
     return ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
+
+
+def arm_features() -> set[str]:
+    """By LLVM's names. NEON is part of every 64-bit Arm processor."""
+    if not IS_LINUX:
+        return {"neon"}
+    read = _c_library().getauxval
+    read.restype = ctypes.c_ulong
+    found = (name for name, (word, bit) in _ARM_FEATURE_BITS.items() if read(word) >> bit & 1)
+    return {"neon", *found}
 
 
 def yield_function() -> int:

@@ -1,8 +1,26 @@
 """What a schedule may know of a processor. It is plain data, so schedules import no target."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from primforge.core.dtypes import DType
+
+
+class DotProduct(NamedTuple):
+    """An instruction that multiplies the numbers in two 32-bit words, and adds up the products."""
+
+    instruction: str
+    left: DType
+    right: DType
+    total: DType
+    exchanged: bool = False
+    """It takes the right side first."""
+    accumulates: bool = True
+    """Otherwise an addition follows, and the products need a register."""
+
+    @property
+    def steps(self) -> int:
+        return 32 // self.left.bits
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +35,9 @@ class Capabilities:
     masked_load_bits: tuple[int, ...] = ()
     """The element widths that have a fast masked load. Other tails are read in pieces."""
     masked_store_bits: tuple[int, ...] = ()
+    dot_products: tuple[DotProduct, ...] = ()
+    looks_up: int = 0
+    """How many f32 the table of a `look_up` has."""
     streaming_bytes: int = 0
     """If not 0, the narrower vector with which memory is best streamed."""
     level1_bytes: int = 32 << 10

@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 
 from primforge.core import system
 from primforge.core.dtypes import BOOLEAN, F32, U16, DType
+from primforge.ir.capabilities import DotProduct
 
 Operand: TypeAlias = "Expr | int | float"
 
@@ -232,6 +233,16 @@ def multiply_add(first: Operand, second: Operand, addend: Operand) -> Expr:
     if not left.dtype.is_float or left.equals(1) or right.equals(1):
         return left * right + total
     return node("multiply_add", left.dtype, left, right, total)
+
+
+def dot_add(dot: DotProduct, left: Expr, right: Expr, total: Expr) -> Expr:
+    """The sides are u32 words. Only for targets whose capabilities list `dot`."""
+    return node("dot_add", total.dtype, left, right, total, attribute=dot)
+
+
+def look_up(table: Expr, indices: Expr) -> Expr:
+    """A lane of `table` by the low bits of each index. Only for targets that say `looks_up`."""
+    return node("look_up", table.dtype, table, indices)
 
 
 def sqrt(x: Expr) -> Expr:

@@ -94,11 +94,23 @@ class Fold(NamedTuple):
         return any(size == 0 and axis not in ignored for axis, size in enumerate(self.shape))
 
 
+class Side(NamedTuple):
+    """`(stored - zero_point) * scale`, each of which is an operand."""
+
+    stored: Expr
+    zero_point: Expr | None = None
+    scale: Expr | None = None
+
+
 class ContractionMaths(NamedTuple):
     left: Expr
     right: Expr
     writes: tuple[Write, ...]
     """Their values use `total`."""
+    sides: tuple[Side, Side] | None = None
+    """`left` and `right` taken apart, for schedules that multiply what is stored."""
+    may_round: bool = False
+    """Whether the sides may be rounded to bf16."""
 
     @property
     def total(self) -> Expr:
@@ -205,3 +217,7 @@ class Packable(NamedTuple):
     depth: tuple[int, ...]
     """The axes that are summed over, outermost first."""
     accumulator: DType
+    source: DType
+    """What the left side is stored as."""
+    run: int = 0
+    """How many steps of the depth share their scales and zero points; 0 if all do."""

@@ -15,6 +15,7 @@ from primforge.core.dtypes import (
     F64,
     INDEX,
     S8,
+    S16,
     S32,
     S64,
     U8,
@@ -158,6 +159,8 @@ def _decode_float(raw: Expr, dtype: DType, converts_half: bool) -> Expr:
         return (raw.cast(U32) << 32 - dtype.bits).bitcast(F32)
     if converts_half and _is_prefix_of(dtype, F16):
         return widen_half(raw.cast(U16) << 16 - dtype.bits)
+    if converts_half and dtype.specials == "nan" and dtype.exponent_bits == F16.exponent_bits - 1:
+        return _decode_by_way_of_half(raw, dtype)
     code = raw.cast(S32)
     magnitude = code & _magnitude_mask(dtype)
     aligned = magnitude << F32.mantissa_bits - dtype.mantissa_bits
@@ -177,6 +180,14 @@ def _decode_float(raw: Expr, dtype: DType, converts_half: bool) -> Expr:
     if dtype.has_sign:
         bits |= code << 32 - dtype.bits & S32.lowest
     return bits.bitcast(F32)
+
+
+def _decode_by_way_of_half(raw: Expr, dtype: DType) -> Expr:
+    """An f16 whose leading exponent bit is clear, but for the NaN, whose carry sets it."""
+    shift, leading = F16.mantissa_bits - dtype.mantissa_bits, 1 << F16.bits - 2
+    half = (raw.bitcast(S8).cast(S16) << shift).bitcast(U16) & ~leading
+    half |= half + (1 << shift) & leading
+    return widen_half(half) * 2.0 ** (exponent_bias(F16) - exponent_bias(dtype))
 
 
 def _encode_float(value: Expr, dtype: DType, converts_half: bool) -> Expr:

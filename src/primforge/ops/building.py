@@ -44,6 +44,8 @@ class Context(NamedTuple):
     tensors: Mapping[str, Access]
     post_ops: tuple[PostOp, ...]
     arithmetic: Arithmetic
+    may_round: bool = False
+    """Whether `fpmath` lets the sides of a product be rounded to bf16."""
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.tensors[name].layout.shape

@@ -10,7 +10,7 @@ from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Dimension, Layout
 from primforge.ir.stage import Packable, Plan
 from primforge.ops.building import Context, View, copy_stage, temporary_like
-from primforge.ops.matmul import likely_accumulator, product_outline, product_plan
+from primforge.ops.matmul import packable_weights, product_outline, product_plan
 from primforge.ops.operation import Operation, Outline, Outlines
 from primforge.ops.sizes import agree
 
@@ -56,7 +56,7 @@ class InnerProduct(Operation):
 
     def packable(self, tensors: Outlines, real: DType) -> dict[str, Packable]:
         depth = tuple(axis for axis in tensors["src"].arrangement.order if axis)
-        return {"weights": Packable(0, depth, likely_accumulator(tensors, real))}
+        return packable_weights(tensors, real, 0, depth)
 
     def plan(self, parameters: tuple[()], context: Context) -> Plan:
         # The depth runs in the source's memory order, which is how constant weights are packed.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from primforge.core.dtypes import F32, F64, S32, S64, U64, DType
@@ -13,6 +14,7 @@ from primforge.ir.stage import (
     ContractionMaths,
     Packable,
     Plan,
+    Side,
     Write,
     operand,
     reduced,
@@ -36,14 +38,28 @@ def product_outline(shape: Shape, tensors: Outlines) -> dict[str, Outline]:
     return {"dst": Outline(shape, summing_type(dtype), row_major(len(shape)))}
 
 
-def likely_accumulator(tensors: Outlines, real: DType) -> DType:
-    sides = tensors["src"].dtype, tensors["weights"].dtype
-    if any(side.is_float for side in sides):
-        return real
-    return S32 if all(side.bits <= 8 for side in sides) else S64
+def packable_weights(
+    tensors: Outlines, real: DType, columns: int, depth: tuple[int, ...]
+) -> dict[str, Packable]:
+    source, weights = tensors["src"], tensors["weights"]
+    run, factors = 0, []
+    for name in ("weights_scale", "weights_zero_point"):
+        sizes = (1,) * len(weights.shape) + (tensors[name].shape if name in tensors else ())
+        groups, size = sizes[depth[-1] - len(weights.shape)], weights.shape[depth[-1]]
+        if isinstance(groups, int) and isinstance(size, int) and groups > 1:
+            run = math.gcd(run, size // groups)
+            sizes = tensors[name].shape
+            factors += [name] * (len(sizes) == len(weights.shape) and sizes[columns] != 1)
+    if source.dtype.is_float or weights.dtype.is_float or (run and "weights_scale" in tensors):
+        accumulator = real
+    else:
+        accumulator = S32 if max(source.dtype.bits, weights.dtype.bits) <= 8 else S64
+    role = Packable(columns, depth, accumulator, source.dtype, run)
+    # Factors that change along the depth are read in step with the weights, so they lie alike.
+    return {"weights": role, **dict.fromkeys(factors, role._replace(run=1))}
 
 
-def _side(builder: Builder, name: str, view: View) -> tuple[Expr, Expr | None]:
+def _side(builder: Builder, name: str, view: View) -> tuple[Side, Expr | None]:
     """What to multiply, and the scale that can wait until after the sum."""
     stored = builder.read(name, view)
     scale, zero_point = builder.quantization(name, view)
@@ -51,8 +67,8 @@ def _side(builder: Builder, name: str, view: View) -> tuple[Expr, Expr | None]:
         depth = builder.accesses[scale.attribute].layout.dimensions[-1]
         moves = depth.stride or any(stride for _, stride in depth.blocks)
         if depth.size == 0 or (depth.size > 1 and moves):  # Without a depth it may have no element.
-            return builder.arithmetic.dequantize(stored, scale, zero_point), None
-    return builder.arithmetic.dequantize(stored, None, zero_point), scale
+            return Side(stored, zero_point, scale), None
+    return Side(stored, zero_point), scale
 
 
 def accumulator(left: Expr, right: Expr, terms: int, arithmetic: Arithmetic) -> tuple[DType, bool]:
@@ -79,13 +95,19 @@ def product_plan(
     """Each view takes its tensor to the axes (*batch, rows, columns, depth) of `shape`."""
     builder = Builder(context, shape)
     arithmetic = builder.arithmetic
-    left, left_scale = _side(builder, "src", source)
-    right, right_scale = _side(builder, "weights", weights)
+    left_side, left_scale = _side(builder, "src", source)
+    right_side, right_scale = _side(builder, "weights", weights)
+    sides = left_side, right_side
+    left, right = (
+        arithmetic.dequantize(each.stored, each.scale, each.zero_point) for each in sides
+    )
     stages: list[Contraction] = []
     temporaries: dict[str, int] = {}
 
     def add_stage(label: str, dtype: DType, write: Write) -> None:
-        maths = ContractionMaths(left.cast(dtype), right.cast(dtype), (write,))
+        maths = ContractionMaths(
+            left.cast(dtype), right.cast(dtype), (write,), sides, context.may_round
+        )
         stages.append(Contraction(label, builder.shape, builder.accesses, builder.scalars, maths))
 
     scale = left_scale
@@ -132,8 +154,7 @@ class Matmul(Operation):
 
     def packable(self, tensors: Outlines, real: DType) -> dict[str, Packable]:
         rank = len(tensors["weights"].shape)
-        role = Packable(rank - 1, (rank - 2,), likely_accumulator(tensors, real))
-        return {"weights": role} if rank > 1 else {}
+        return packable_weights(tensors, real, rank - 1, (rank - 2,)) if rank > 1 else {}
 
     def plan(self, parameters: tuple[()], context: Context) -> Plan:
         left, right, result = (len(context.shape(name)) for name in ("src", "weights", "dst"))

@@ -7,18 +7,31 @@ over any number of stretches of depth, and then takes the accumulators and does 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from primforge.core.dtypes import DType
-from primforge.ir.expr import Expr, constant, multiply_add
+from primforge.ir.capabilities import DotProduct
+from primforge.ir.expr import Expr, constant, dot_add, multiply_add
 from primforge.ir.kernel import Function
 
 
 class Tile:
     def __init__(
-        self, kernel: Function, dtype: DType, lanes: int, rows: int, columns: int, copies: int = 1
+        self,
+        kernel: Function,
+        dtype: DType,
+        lanes: int,
+        rows: int,
+        columns: int,
+        copies: int = 1,
+        dot: DotProduct | None = None,
     ) -> None:
-        """`copies` of a small tile take steps in turn, so that no step waits for the one before."""
+        """`copies` of a small tile take steps in turn, so that no step waits for the one before.
+
+        With a `dot`, both sides come as words of narrow numbers.
+        """
+        self._multiply_add = multiply_add if dot is None else functools.partial(dot_add, dot)
         self._kernel, self.rows, self.columns = kernel, rows, columns
         zero = constant(0, dtype)
         self._copies = [
@@ -33,7 +46,7 @@ class Tile:
         self._steps += 1
 
         def add(row: int, column: int, first: Expr, second: Expr) -> None:
-            totals[row][column].set(multiply_add(first, second, totals[row][column].get()))
+            totals[row][column].set(self._multiply_add(first, second, totals[row][column].get()))
 
         # The shorter side is held in registers, and the longer passes through a single one.
         if self.columns <= self.rows:

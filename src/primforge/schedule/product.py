@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from primforge.core.layout import Dimension
+from primforge.ir.capabilities import DotProduct
 from primforge.ir.expr import Expr
 from primforge.ir.stage import Contraction, ContractionMaths, operand_names
 from primforge.schedule.nest import Axis, idle_axis, merge, whole_axis
@@ -19,6 +21,8 @@ class Product(NamedTuple):
     rows: Axis
     columns: Axis
     depth: Axis
+    dot: DotProduct | None = None
+    """The instruction whose types hold the values of both sides."""
 
     @property
     def axes(self) -> list[Axis]:
@@ -37,9 +41,18 @@ class Product(NamedTuple):
         """The tensor of one side, as opposed to its scales and zero points."""
         return self.names.index(operand_names(side)[0])
 
+    def run(self, factor: Expr) -> int:
+        """How many aligned steps of the depth share one value of an operand."""
+        step = self.depth.steps[self.names.index(factor.attribute)]
+        if not isinstance(step, Dimension):
+            return 1 if step else self.depth.extent
+        extent, stride = step.blocks[-1]
+        return 1 if stride else math.gcd(extent, step.start)
+
     def transposed(self) -> Product:
         """The same sums with the two sides exchanged."""
-        maths = self.maths._replace(left=self.maths.right, right=self.maths.left)
+        left, right, _, sides, _ = self.maths
+        maths = self.maths._replace(left=right, right=left, sides=sides and (sides[1], sides[0]))
         return self._replace(maths=maths, rows=self.columns, columns=self.rows)
 
 

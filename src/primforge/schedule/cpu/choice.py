@@ -23,6 +23,7 @@ Subject = TypeVar("Subject")
 _TUNED_MAPS = (maps.interleaving_map, maps.transposing_map)
 _TUNED_PRODUCTS = (
     contractions.packed_product,
+    contractions.decoding_product,
     dot_product,
     small_product,
     contractions.direct_product,

@@ -6,57 +6,34 @@ the layouts alone.
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
-from primforge.core.dtypes import DType
-from primforge.core.layout import Arrangement, Dimension
+from primforge.core.layout import Dimension
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr
 from primforge.ir.launch import Declined, Launch
-from primforge.ir.stage import Packable, operand_names
+from primforge.ir.stage import operand_names
 from primforge.schedule.blocks import ceiling, even_block, round_up
 from primforge.schedule.cpu import outer_product, sweeps
 from primforge.schedule.cpu.costs import product_nanoseconds, vector_widths
-from primforge.schedule.cpu.outer_product import OuterRecipe, Source
+from primforge.schedule.cpu.narrowing import narrowed
+from primforge.schedule.cpu.panels import SHORTEST_RUN, Panels, panels_of, tile_height, tile_vectors
 from primforge.schedule.cpu.vectors import CACHE_LINE
+from primforge.schedule.cpu.workspace import OuterRecipe, Source
 from primforge.schedule.patterns import Pattern, describe_product, grid
 from primforge.schedule.problem import weigh
 from primforge.schedule.product import Product
 
-_MAX_HEIGHT = 8
-"""Each row of a tile needs a general register for its address."""
+_TALLEST_DECODING = 4
+"""Words, their values and their factors all need registers."""
+_MOST_ROWS_TO_DECODE_FOR = 16
+_STREAMING_DISTANCE = 8192
+"""How many bytes a lone strip fetches ahead of itself."""
+_IN_PANELS = ("packed", "decoded", "staged from panels")
 _SHORT_EPILOGUE = 8
 _FEW_ROWS = 3
-
-
-def _height(vectors: int, cpu: Capabilities) -> int:
-    """The rows that leave registers for a line of the panel, a broadcast and perhaps a product."""
-    spare = vectors + (1 if cpu.fuses_multiply_add else 2)
-    return min(_MAX_HEIGHT if vectors != 4 else 6, (cpu.registers - spare) // vectors)
-
-
-def _vectors(columns: int, accumulator: DType, cpu: Capabilities) -> int:
-    """The width of tile that takes the least time, counting the padding of the last panel."""
-    lanes = cpu.lanes(accumulator)
-
-    def time(vectors: int) -> float:
-        height = _height(vectors, cpu)
-        # Each step has two ports for multiplying and two for loading. Ties go to fewer loads.
-        cycles = max(height * vectors, height + vectors, 8) + 0.2 * (height + vectors)
-        return ceiling(max(columns, 1), vectors * lanes) * cycles / height
-
-    return min(range(cpu.registers // 8, 0, -1), key=time)
-
-
-def packed_arrangement(shape: tuple[int, ...], role: Packable, cpu: Capabilities) -> Arrangement:
-    """The layout in which the right side is read fastest, whatever the number of rows."""
-    batch = [axis for axis in range(len(shape)) if axis != role.columns and axis not in role.depth]
-    order, columns = (*batch, role.columns, *role.depth), shape[role.columns]
-    lanes = cpu.lanes(role.accumulator)
-    if 2 * columns <= lanes and math.prod(shape[axis] for axis in role.depth) >= 4 * lanes:
-        return Arrangement(order)  # Panels would be mostly padding: leave it to dot products.
-    return Arrangement(order, ((role.columns, lanes * _vectors(columns, role.accumulator, cpu)),))
 
 
 def _is_plain(product: Product, side: Expr) -> bool:
@@ -66,22 +43,9 @@ def _is_plain(product: Product, side: Expr) -> bool:
     )
 
 
-def _panel_vectors(product: Product, cpu: Capabilities) -> int:
-    """How many vectors wide the right side's panels are; 0 if it does not lie in panels."""
-    number = product.main_operand(product.maths.right)
-    step, lanes = product.columns.steps[number], cpu.lanes(product.maths.total.dtype)
-    if not isinstance(step, Dimension) or len(step.blocks) > 1 or step.start:
-        return 0
-    ((width, stride),) = step.blocks
-    in_line = product.depth.steps[number] == width or product.depth.extent == 1
-    whole = (step.size + step.padding) % width == 0 and step.stride % width == 0
-    fits = width % lanes == 0 and width // lanes <= cpu.registers // 8
-    return width // lanes if stride == 1 and in_line and whole and fits else 0
-
-
 def _oriented(product: Product, cpu: Capabilities) -> Product:
     """Vectors run along the columns, so exchange the sides if the rows would fill them better."""
-    if _panel_vectors(product, cpu):
+    if panels_of(product, cpu) or panels_of(narrowed(product, cpu), cpu):
         return product
     lanes = cpu.lanes(product.maths.total.dtype)
 
@@ -123,7 +87,7 @@ class _Blocks(NamedTuple):
 def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilities) -> _Blocks:
     rows, columns, depth = (axis.extent for axis in product.axes[-3:])
     dtype = product.maths.total.dtype
-    size, height = dtype.bits // 8, max(recipe.heights)
+    size, height = (product.dot.left if product.dot else dtype).bits // 8, max(recipe.heights)
     unit = math.lcm(recipe.vectors * cpu.lanes(dtype), 16)
     wanted = min(4 * cpu.cores, 1 + int(product_nanoseconds(product, cpu)) // 1500)
     wanted = ceiling(wanted, product.matrices)
@@ -132,7 +96,7 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
     if (
         strips <= 2
         and by_rows
-        and not _panel_vectors(product, cpu)
+        and not panels_of(product, cpu)
         and not _fits_first_cache(product, cpu)
     ):
         # Used once or twice, the right side must be read as it lies: a few long rows at a time.
@@ -141,7 +105,8 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
         return _Blocks(8 if plain else 16, block, block, strips)
 
     chunk = even_block(depth, cpu.level1_bytes // (8 * size), 16)
-    if strips == 1 and recipe.right == "packed":
+    in_place = recipe.right in ("packed", "decoded", "in place")
+    if strips == 1 and recipe.right in ("packed", "decoded"):
         chunk = depth
     block = max(unit, cpu.level2_bytes // 4 // (min(chunk, depth) * size) // unit * unit)
     block = min(block, round_up(512, unit))
@@ -153,7 +118,7 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
         group = even_block(columns, max(ceiling(columns, pieces), min(block, 64)), unit)
     else:
         group = even_block(columns, group, unit)
-    enough = wanted if recipe.right in ("packed", "in place") else min(wanted, cpu.cores)
+    enough = wanted if in_place else min(wanted, cpu.cores)
     per_task = min(per_task, ceiling(strips, ceiling(enough, ceiling(columns, group))))
     return _Blocks(chunk, even_block(group, block, unit), group, per_task)
 
@@ -166,118 +131,221 @@ def _fits_first_cache(product: Product, cpu: Capabilities) -> bool:
     return product.maths.total.dtype.bytes_for(product.depth.extent * line) <= cpu.level1_bytes
 
 
-def _launch(name: str, product: Product, cpu: Capabilities, in_place: bool) -> Launch:
-    maths, dtype = product.maths, product.maths.total.dtype
-    rows, columns, depth = (axis.extent for axis in product.axes[-3:])
-    row_axis, column_axis, depth_axis = range(len(product.batch), len(product.batch) + 3)
-    description = describe_product(product)
-    patterns, arguments, lanes = description.patterns, description.arguments, cpu.lanes(dtype)
+def _decoded_run(product: Product) -> int:
+    """How many steps of the depth share the right side's factors; 0 if too few for a `Decoder`."""
+    if product.maths.sides is None:
+        return 0
+    stored, zero_point, scale = product.maths.sides[1]
+    if (
+        zero_point is not None
+        and stored.dtype.is_integer
+        and (stored.dtype.bits > 16 or zero_point.dtype.bits > 32)
+    ):
+        return 0  # Their difference is exact only in the widest integers.
+    factors = [each for each in (zero_point, scale) if each is not None]
+    runs = [run for run in map(product.run, factors) if run < product.depth.extent]
+    run = math.gcd(*runs) or round_up(product.depth.extent, SHORTEST_RUN)
+    return 0 if run % SHORTEST_RUN else run
 
-    panels = _panel_vectors(product, cpu)
-    vectors = panels or _vectors(columns, dtype, cpu)
-    if not panels and rows <= _FEW_ROWS and columns >= 16 * lanes:
-        vectors = 4
-    tallest = _height(vectors, cpu)
+
+def _heights(rows: int, tallest: int) -> tuple[int, ...]:
+    """As few as serve nearly every number of rows, since each has its own code."""
     shortest = min(_FEW_ROWS + 1, (tallest + 1) // 2)
     heights = range(_FEW_ROWS, 0, -1) if rows <= _FEW_ROWS else range(tallest, shortest - 1, -1)
     heights = heights[max(0, heights[0] - tallest) :]
-    strips = ceiling(rows, heights[0])
-    if rows // strips < heights[-1]:
-        heights = range(tallest, 0, -1)
-
-    right = _staging(maths.right, patterns, depth_axis, column_axis, depth)
-    if in_place:
-        right = "packed" if panels else "in place"
-    left = _staging(maths.left, patterns, row_axis, depth_axis, rows)
-    along, down = (
-        axis.steps[product.main_operand(maths.left)] for axis in (product.depth, product.rows)
+    return tuple(
+        range(tallest, 0, -1) if rows // ceiling(rows, heights[0]) < heights[-1] else heights
     )
-    if _is_plain(product, maths.left) and isinstance(along, int) and isinstance(down, int):
+
+
+def _left_source(
+    product: Product, patterns: tuple[Pattern, ...], width: int, cpu: Capabilities
+) -> Source:
+    side, (rows, columns, depth) = product.maths.left, (axis.extent for axis in product.axes[-3:])
+    number = product.main_operand(side)
+    along, down = product.depth.steps[number], product.rows.steps[number]
+    if product.dot:
+        stored = product.stage.accesses[product.names[number]].dtype
+        is_usable = stored is product.dot.left and len(operand_names(side)) == 1
+        is_usable &= along == 1 and depth % product.dot.steps == 0
+    else:
+        is_usable = _is_plain(product, side)
+    if is_usable and isinstance(along, int) and isinstance(down, int):
         # With a long stride, each step of the depth would touch a new line or page.
-        near = abs(along) * dtype.bytes_for(depth) <= cpu.level1_bytes
-        if abs(along) <= 2 or near or columns <= vectors * lanes:
-            left = "in place"
+        near = abs(along) * side.dtype.bytes_for(depth) <= cpu.level1_bytes
+        if abs(along) <= 2 or near or columns <= width:
+            return "in place"
+    return _staging(side, patterns, len(product.batch), len(product.batch) + 2, rows)
 
-    values = [write.value for write in maths.writes]
-    used = {name for value in values for name in operand_names(value)} | {
-        w.name for w in maths.writes
-    }
-    epilogue = [pattern for pattern in patterns if pattern.name in used]
-    short = weigh(*values).operations <= _SHORT_EPILOGUE and all(
-        pattern.steps[column_axis] in ("unit", "zero") and pattern.dtype is dtype
-        for pattern in epilogue
+
+def _epilogue(
+    product: Product, patterns: tuple[Pattern, ...], cpu: Capabilities
+) -> tuple[bool, tuple[int, ...]]:
+    """Whether it runs in registers, and its widths."""
+    writes, axis = product.maths.writes, len(product.batch) + 1
+    values = [write.value for write in writes]
+    used = {name for value in values for name in operand_names(value)} | {w.name for w in writes}
+    epilogue, bits = (
+        [each for each in patterns if each.name in used],
+        product.maths.total.dtype.bits,
     )
-    widths = vector_widths(cpu, values, epilogue, column_axis)
+    weight = weigh(*values)
+    short = (
+        weight.operations <= _SHORT_EPILOGUE
+        and weight.widest_bits <= bits
+        and all(
+            pattern.steps[axis] in ("unit", "zero") and pattern.dtype.bits == bits
+            for pattern in epilogue
+        )
+    )
+    widths = vector_widths(cpu, values, epilogue, axis)
+    return short, widths[-1:] if short else widths
+
+
+def _recipe(
+    product: Product, patterns: tuple[Pattern, ...], right: Source | None, cpu: Capabilities
+) -> OuterRecipe:
+    """Without a source for the `right` side, it is staged in the way that suits its layout."""
+    maths, dtype, dot = product.maths, product.maths.total.dtype, product.dot
+    rows, columns, depth = (axis.extent for axis in product.axes[-3:])
+    panels, lanes = panels_of(product, cpu), cpu.lanes(dtype)
+    vectors = panels.width // lanes if panels else tile_vectors(columns, dtype, cpu)
+    if not panels and rows <= _FEW_ROWS and columns >= 16 * lanes:
+        vectors = 4
+    if right is None and panels and _decoded_run(product):
+        right = "staged from panels"
+    column_axis = len(product.batch) + 1
+    right = right or _staging(maths.right, patterns, column_axis + 1, column_axis, depth)
+    tallest = tile_height(vectors, cpu, fused=dot is None or dot.accumulates)
+    heights = _heights(rows, min(tallest, _TALLEST_DECODING) if right == "decoded" else tallest)
+    strips = ceiling(rows, heights[0])
+
     # With narrow vectors the code generator runs ahead with the loads of later steps, and spills.
     unroll = 4 if cpu.vector_bytes > 16 else 2 if rows <= _FEW_ROWS else 1
-    unroll = unroll if dtype.is_float and (cpu.fuses_multiply_add or vectors < 4) else 1
-    # The strips must fetch every line between them: gaps would also mislead the hardware's
-    # prefetcher, which serves a lone strip best.
-    lines = ceiling(unroll * vectors * cpu.vector_bytes, CACHE_LINE)
-    prefetches = ceiling(lines, 2 if strips < 4 else 4) if right == "packed" and strips > 1 else 0
-    recipe = OuterRecipe(
-        maths,
-        patterns,
-        tuple(heights),
-        vectors,
-        left,
-        right,
-        unroll,
-        prefetches,
-        short,
-        widths[-1:] if short else widths,
+    is_fused = (
+        dot.accumulates if dot else dtype.is_float and (cpu.fuses_multiply_add or vectors < 4)
     )
-    blocks = _blocks(product, recipe, strips, cpu)
+    unroll = unroll if is_fused else 1
+    word = panels.word if panels else 1
+    unroll = max(unroll, word) if right == "decoded" else unroll
+    # The strips must fetch every line between them: gaps would also mislead the hardware's
+    # prefetcher, which serves a lone strip best unless that is busy decoding.
+    turn = _right_bytes(product, unroll * (dot.steps if dot else 1) * vectors * lanes)
+    prefetches = ceiling(ceiling(turn, CACHE_LINE), 1 if strips == 1 else 2 if strips < 4 else 4)
+    if right not in _IN_PANELS or (strips == 1 and right != "decoded"):
+        prefetches = 0
+    return OuterRecipe(
+        maths, patterns, heights, vectors, _left_source(product, patterns, vectors * lanes, cpu),
+        right, unroll, prefetches, *_epilogue(product, patterns, cpu),
+        dot, word, strips == 1,
+    )  # fmt: skip
 
-    chunk, task_rows = min(blocks.chunk, depth), blocks.strips * heights[0]
+
+def _right_bytes(product: Product, elements: int) -> int:
+    name = product.names[product.main_operand(product.maths.right)]
+    return product.stage.accesses[name].dtype.bytes_for(elements)
+
+
+def _scratch(
+    product: Product, recipe: OuterRecipe, blocks: _Blocks, width: int
+) -> tuple[dict[str, int], int]:
+    """The arguments that say where a `Workspace` keeps what, and its size."""
+    dtype, depth, height = product.maths.total.dtype, product.depth.extent, recipe.heights[0]
+    staged = product.dot.left if product.dot else dtype
+    chunk, rows = min(blocks.chunk, depth), blocks.strips * height
     # A line more than a power of two keeps the rows of a tile out of each other's cache sets.
-    partial_line, left_line = blocks.group + 16, round_up(chunk, 16) + 16
-    panel_depth = chunk + 1
-    partial_bytes = dtype.bytes_for((task_rows if chunk < depth else heights[0]) * partial_line)
-    left_bytes = dtype.bytes_for(task_rows * left_line) * (left != "in place")
-    right_bytes = dtype.bytes_for((blocks.block + vectors * lanes + 16) * panel_depth)
-    step = product.columns.steps[product.main_operand(maths.right)]
+    line = 8 * CACHE_LINE // min(staged.bits, 32)
+    partial_line, left_line = blocks.group + 16, round_up(chunk, line) + line
+    panel_depth = round_up(chunk, SHORTEST_RUN) + line // 16
+    sizes = {
+        "partial_area": dtype.bytes_for((rows if chunk < depth else height) * partial_line),
+        "column_sums": dtype.bytes_for(partial_line),
+        "row_sums": dtype.bytes_for(round_up(rows, 16)),
+        "left_area": staged.bytes_for(rows * left_line) * (recipe.left != "in place"),
+        "right_area": staged.bytes_for((blocks.block + width + 16) * panel_depth)
+        * (recipe.right not in ("packed", "decoded")),
+    }
+    return {
+        **dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False)),
+        "partial_line": partial_line,
+        "strip_line": partial_line * (chunk < depth),
+        "left_line": left_line,
+        "panel_depth": panel_depth,
+    }, sum(sizes.values())
+
+
+def _launch(name: str, product: Product, cpu: Capabilities, right: Source | None = None) -> Launch:
+    rows, columns, depth = (axis.extent for axis in product.axes[-3:])
+    description = describe_product(product)
+    recipe, arguments = _recipe(product, description.patterns, right, cpu), description.arguments
+    height, width = recipe.heights[0], recipe.vectors * cpu.lanes(product.maths.total.dtype)
+    strips = ceiling(rows, height)
+    blocks = _blocks(product, recipe, strips, cpu)
+    areas, scratch_bytes = _scratch(product, recipe, blocks, width)
+    step = product.columns.steps[product.main_operand(product.maths.right)]
+    arguments.update(areas.items())
     arguments.update({
-        ("block", column_axis): blocks.group,
+        ("block", len(product.batch) + 1): blocks.group,
         "block": blocks.block,
         "chunk": blocks.chunk,
         "strips": strips,
         "strips_per_block": blocks.strips,
         "height": rows // strips,
         "taller": rows % strips,
-        "partial_area": 0,
-        "partial_line": partial_line,
-        "strip_line": partial_line * (chunk < depth),
-        "left_area": partial_bytes,
-        "left_line": left_line,
-        "right_area": partial_bytes + left_bytes,
-        "panel_depth": panel_depth,
-        "packed_depth": step.stride // (vectors * lanes) if isinstance(step, Dimension) else 0,
-        "prefetch_pace": ceiling(vectors * cpu.vector_bytes, blocks.strips),
+        "run": _decoded_run(product),
+        "packed_depth": step.stride // width if isinstance(step, Dimension) else 0,
+        "prefetch_pace": ceiling(_right_bytes(product, width), blocks.strips),
+        "prefetch_distance": _STREAMING_DISTANCE * (strips == 1),
     })  # fmt: skip
     batch = [axis.extent for axis in product.batch]
     return Launch(
         name,
         f"{product.matrices} x ({rows} x {depth} by {depth} x {columns}), "
-        f"tiles of {heights[0]} x {vectors * lanes}, blocks of {chunk} x {blocks.block}, "
-        f"left side {left}, right side {right}",
+        f"tiles of {height} x {width}{f' by {product.dot.instruction}' if product.dot else ''}, "
+        f"blocks of {min(blocks.chunk, depth)} x {blocks.block}, "
+        f"left side {recipe.left}, right side {recipe.right}",
         outer_product.generate,
         recipe,
         arguments,
         grid(arguments, [*batch, ceiling(columns, blocks.group), ceiling(strips, blocks.strips)]),
         product_nanoseconds(product, cpu),
-        partial_bytes + left_bytes + right_bytes * (right != "packed"),
-        description.shares_bytes([write.name for write in maths.writes]),
+        scratch_bytes,
+        description.shares_bytes([write.name for write in product.maths.writes]),
     )
+
+
+def _takes_panels_as_they_are(product: Product, panels: Panels) -> bool:
+    side, dot = product.maths.right, product.dot
+    if dot is None:
+        return _is_plain(product, side) and panels.word == 1
+    name, *factors = operand_names(side)
+    stored = product.stage.accesses[name].dtype
+    is_widened = dot.right.is_integer and stored.is_integer and stored.bits == 8
+    return panels.word == dot.steps and not factors and (stored is dot.right or is_widened)
 
 
 def packed_product(product: Product, cpu: Capabilities) -> Launch | Declined:
     """The right side lies in panels already, so the tile reads it where it is."""
-    if not _is_plain(product, product.maths.right):
-        return Declined("the right side must be decoded")
-    if not _panel_vectors(product, cpu):
+    product = narrowed(product, cpu)
+    if not (panels := panels_of(product, cpu)):
         return Declined("the right side is not packed in panels")
-    return _launch("packed_product", product, cpu, in_place=True)
+    if not _takes_panels_as_they_are(product, panels):
+        return Declined("the right side must be decoded")
+    return _launch("packed_product", product, cpu, "packed")
+
+
+def decoding_product(product: Product, cpu: Capabilities) -> Launch | Declined:
+    """Compressed weights are decoded in registers, each time that a strip passes over them."""
+    if not panels_of(product, cpu):
+        return Declined("the right side is not packed in panels")
+    if not _decoded_run(product):
+        return Declined(f"the right side's groups are not multiples of {SHORTEST_RUN} steps")
+    has_dot = narrowed(product, cpu).dot is not None
+    if has_dot and not product.maths.total.dtype.is_float:
+        return Declined("a dot-product instruction is quicker, once the right side is staged")
+    if product.rows.extent > _MOST_ROWS_TO_DECODE_FOR // (4 if has_dot else 1):
+        return Declined("there are rows enough to pay for decoding each block only once")
+    return _launch("decoding_product", product, cpu, "decoded")
 
 
 def direct_product(product: Product, cpu: Capabilities) -> Launch | Declined:
@@ -290,9 +358,9 @@ def direct_product(product: Product, cpu: Capabilities) -> Launch | Declined:
         return Declined("the right side's rows are not contiguous")
     if product.rows.extent > 12 and not _fits_first_cache(product, cpu):
         return Declined("the right side is large and used often, so staging it pays")
-    return _launch("direct_product", product, cpu, in_place=True)
+    return _launch("direct_product", product, cpu, "in place")
 
 
 def general_product(product: Product, cpu: Capabilities) -> Launch:
     """Any types and layouts: the right side is decoded into panels, a block at a time."""
-    return _launch("staged_product", _oriented(product, cpu), cpu, in_place=False)
+    return _launch("staged_product", narrowed(_oriented(product, cpu), cpu), cpu)

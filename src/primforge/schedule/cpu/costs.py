@@ -55,8 +55,9 @@ def product_nanoseconds(product: Product, cpu: Capabilities) -> float:
     rows, columns, depth = (axis.extent for axis in product.axes[-3:])
     dtype = product.maths.total.dtype
     epilogue = weigh(*(write.value for write in product.maths.writes)).operations + 2
-    vectors = (
-        rows * -(-columns // cpu.lanes(dtype)) * (depth * (1 if dtype.is_float else 3) + epilogue)
-    )
-    reading = dtype.bytes_for((rows + columns) * depth) / BYTES_PER_NANOSECOND
+    steps = depth / product.dot.steps if product.dot else depth * (1 if dtype.is_float else 3)
+    vectors = rows * -(-columns // cpu.lanes(dtype)) * (steps + epilogue)
+    reading = (product.dot.left if product.dot else dtype).bytes_for(
+        (rows + columns) * depth
+    ) / BYTES_PER_NANOSECOND
     return product.matrices * (vectors / VECTOR_OPERATIONS_PER_NANOSECOND + reading)

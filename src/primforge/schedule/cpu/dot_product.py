@@ -8,13 +8,15 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
-from primforge.ir.capabilities import Capabilities
-from primforge.ir.expr import Expr, constant, lesser
-from primforge.ir.kernel import Kernel, advance
+from primforge.core.dtypes import U32
+from primforge.ir.capabilities import Capabilities, DotProduct
+from primforge.ir.expr import Expr, constant, lesser, walk
+from primforge.ir.kernel import Kernel, advance, reinterpret
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import ContractionMaths
 from primforge.schedule.blocks import ceiling, even_block
 from primforge.schedule.cpu.costs import product_nanoseconds
+from primforge.schedule.cpu.narrowing import COLUMN_SUM, ROW_SUM, as_operand, narrowed, ones
 from primforge.schedule.cpu.operands import Operands
 from primforge.schedule.cpu.vectors import ZERO, Span, block_range, reduce_each, spans, tasks
 from primforge.schedule.multiply import Tile
@@ -30,6 +32,11 @@ class DotRecipe(NamedTuple):
     maths: ContractionMaths
     patterns: tuple[Pattern, ...]
     height: int
+    dot: DotProduct | None
+
+
+def _needs(maths: ContractionMaths, sums: Expr) -> bool:
+    return sums in set(walk(write.value for write in maths.writes))
 
 
 def _generate(recipe: DotRecipe, cpu: Capabilities) -> Kernel:
@@ -39,7 +46,9 @@ def _generate(recipe: DotRecipe, cpu: Capabilities) -> Kernel:
     lanes = cpu.lanes(dtype)
     row_axis, column_axis, depth_axis = range(len(recipe.patterns[0].steps))[-3:]
     rows, depth = kernel.argument(("extent", row_axis)), kernel.argument(("extent", depth_axis))
-    parking = kernel.allocate(height * lanes * cpu.vector_bytes)
+    dot, sums_columns = recipe.dot, _needs(maths, COLUMN_SUM)
+    along = lanes * (dot.steps if dot else 1)
+    parking = kernel.allocate((height + sums_columns) * lanes * cpu.vector_bytes)
 
     def parked(row: int, column: Expr) -> Expr:
         return advance(parking, (column + row * lanes) * lanes, dtype)
@@ -50,11 +59,12 @@ def _generate(recipe: DotRecipe, cpu: Capabilities) -> Kernel:
         lefts = [kernel.let(lesser(top + row, rows - 1)) for row in range(height)]
         with kernel.loop(0, count, width, never_empty=True) as first:
             rights = [kernel.let(column + lesser(first + n, count - 1)) for n in range(width)]
-            tile = Tile(kernel, dtype, lanes, height, width, copies=2 if height == 1 else 1)
-            widths = [2 * lanes, lanes] if height == 1 else [lanes]
+            copies = 2 if height == 1 else 1
+            tile = Tile(kernel, dtype, lanes, height + sums_columns, width, copies, dot)
+            widths = [2 * along, along] if height == 1 else [along]
             for index, whole in spans(kernel, depth_axis, ZERO, depth, widths):
-                span = whole._replace(lanes=lanes)
-                for at in (index + lane for lane in range(0, whole.lanes, lanes)):
+                span = whole._replace(lanes=along)
+                for at in (index + lane for lane in range(0, whole.lanes, along)):
                     step(tile, lefts, rights, at, span)
             for row, totals in enumerate(tile.totals()):
                 for number, total in enumerate(totals):
@@ -63,11 +73,21 @@ def _generate(recipe: DotRecipe, cpu: Capabilities) -> Kernel:
     def step(tile: Tile, lefts: list[Expr], rights: list[Expr], index: Expr, span: Span) -> None:
         def read(side: Expr, row: Expr, column: Expr) -> Expr:
             (value,) = operands.evaluate([side], [*batch, row, column, index], span, {})
-            return span.fill(value, constant(0, dtype))
+            value = as_operand(value, dot, may_round=False) if dot else value
+            value = span.fill(value, constant(0, value.dtype))
+            return reinterpret(value, U32) if dot else value
 
         tile.step(
-            lambda row: read(maths.left, lefts[row], ZERO),
+            lambda row: (
+                read(maths.left, lefts[row], ZERO) if row < height else ones(along // lanes)
+            ),
             lambda number: read(maths.right, ZERO, rights[number]),
+        )
+
+    def totals(row: Expr, count: Expr) -> Expr:
+        places = [parked(0, row * lanes + lesser(count - 1, n)) for n in range(lanes)]
+        return kernel.let(
+            reduce_each([kernel.load(at, dtype, lanes) for at in places], operator.add)
         )
 
     with tasks(kernel, row_axis + 1) as (*batch, block):
@@ -78,10 +98,9 @@ def _generate(recipe: DotRecipe, cpu: Capabilities) -> Kernel:
         ):
             count = kernel.let(lesser(stop - column, lanes))
             multiply(top, column, count)
+            known = {COLUMN_SUM: totals(ZERO + height, count)} if sums_columns else {}
             with kernel.loop(0, lesser(rows - top, height), never_empty=True) as row:
-                places = [parked(0, row * lanes + lesser(count - 1, n)) for n in range(lanes)]
-                sums = reduce_each([kernel.load(at, dtype, lanes) for at in places], operator.add)
-                position, known = [*batch, top + row, column, ZERO], {maths.total: kernel.let(sums)}
+                position, known[maths.total] = [*batch, top + row, column, ZERO], totals(row, count)
                 with kernel.when(count == lanes):
                     operands.write(maths.writes, position, Span(column_axis, lanes), known)
                 with kernel.otherwise():
@@ -101,19 +120,22 @@ def dot_product(product: Product, cpu: Capabilities) -> Launch | Declined:
         return Declined("the depth is not contiguous on both sides")
     if depth < lanes * (rows + 1) // 2:
         return Declined("the depth is too short to pay for summing the lanes")
+    narrow = narrowed(product, cpu)
+    if narrow.dot and not narrow.maths.may_round and not _needs(narrow.maths, ROW_SUM):
+        product = narrow
     description = describe_product(product)
-    height = even_block(
-        rows, (cpu.registers - (1 if cpu.fuses_multiply_add else 2)) // (_COLUMNS + 1)
-    )
+    is_fused = product.dot.accumulates if product.dot else cpu.fuses_multiply_add
+    tallest = (cpu.registers - (1 if is_fused else 2)) // (_COLUMNS + 1)
+    height = even_block(rows, max(1, tallest - _needs(product.maths, COLUMN_SUM)))
     block = even_block(columns, _TASK_PRODUCTS // (rows * depth), 16)
     arguments = description.arguments
     arguments["block", len(product.batch) + 1] = block
     return Launch(
         "dot_product",
         f"{product.matrices} x ({rows} x {depth} by {depth} x {columns}), "
-        f"tiles of {height} x {_COLUMNS}",
+        f"tiles of {height} x {_COLUMNS}{f' by {product.dot.instruction}' if product.dot else ''}",
         _generate,
-        DotRecipe(product.maths, description.patterns, height),
+        DotRecipe(product.maths, description.patterns, height, product.dot),
         arguments,
         grid(arguments, [*(axis.extent for axis in product.batch), ceiling(columns, block)]),
         product_nanoseconds(product, cpu),

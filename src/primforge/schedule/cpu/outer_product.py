@@ -1,61 +1,51 @@
 """The kernel that multiplies matrices by outer products. `contractions` chooses its parameters.
 
 A block of the right side stays in the second cache while strips of a few rows pass over it; a strip
-stays in the first cache while it passes over the block's panels. The innermost loop only ever sees
-plain numbers of the accumulator's type, with no tail: whatever is stored otherwise is first decoded
-into scratch, a block at a time, so no operand is ever expanded whole.
+stays in the first cache while it passes over the block's panels. The innermost loop has no tail
+along the columns. What it can neither multiply as it is nor decode in registers is first staged in
+scratch, a block at a time, so no operand is ever expanded whole.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from typing import Literal, NamedTuple
 
+from primforge.core.dtypes import U32, U64
 from primforge.ir.capabilities import Capabilities
-from primforge.ir.expr import Expr, constant, lesser, where
-from primforge.ir.kernel import Kernel, advance, broadcast, integer, opaque, part
-from primforge.ir.stage import ContractionMaths, operand_names
+from primforge.ir.expr import Expr, constant, dot_add, lesser, multiply_add, walk, where
+from primforge.ir.kernel import Kernel, advance, broadcast, integer, opaque, reinterpret
+from primforge.ir.stage import operand_names
+from primforge.maths.conversions import storage_type
 from primforge.schedule.cpu import sweeps
-from primforge.schedule.cpu.operands import Operands
+from primforge.schedule.cpu.narrowing import COLUMN_SUM, ROW_SUM, ones
+from primforge.schedule.cpu.panels import tile_height
 from primforge.schedule.cpu.sweeps import Range
-from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO, Span, block_range, tasks
+from primforge.schedule.cpu.vectors import (
+    CACHE_LINE,
+    ZERO,
+    Span,
+    block_range,
+    load_span,
+    narrow,
+    spans,
+    tasks,
+)
+from primforge.schedule.cpu.workspace import OuterRecipe, Workspace
 from primforge.schedule.multiply import Tile
-from primforge.schedule.operands import Position
-from primforge.schedule.patterns import Pattern
-
-Source = Literal["in place", "packed", "staged", "staged by transposing"]
-"""`packed` is in place too, in panels as wide as the tile that are padded to that width."""
+from primforge.schedule.operands import Known
 
 _PIPELINED_SUMS = 8
 """Two multiply-add units, with a latency of four."""
 
 
-class OuterRecipe(NamedTuple):
-    maths: ContractionMaths
-    patterns: tuple[Pattern, ...]
-    heights: tuple[int, ...]
-    vectors: int
-    left: Source
-    right: Source
-    unroll: int
-    prefetches: int
-    """Lines of the next packed block to fetch in each turn of the unrolled loop."""
-    finishes_in_registers: bool
-    """The epilogue is short enough to repeat for each accumulator."""
-    epilogue_widths: tuple[int, ...]
-
-
-class _Generator:
+class _Generator(Workspace):
     def __init__(self, recipe: OuterRecipe, cpu: Capabilities) -> None:
-        self.recipe, self.maths, self.kernel = recipe, recipe.maths, Kernel("outer_product")
-        self.operands = Operands(self.kernel, cpu, recipe.patterns)
-        self.dtype = recipe.maths.total.dtype
-        self.lanes = cpu.lanes(self.dtype)
-        self.width = recipe.vectors * self.lanes
-        rank = len(recipe.patterns[0].steps)
-        self.row_axis, self.column_axis, self.depth_axis = range(rank - 3, rank)
-        self.batch: Position = []
-        self.rows = self.group = self.block = self.chunk = Range(0, ZERO, ZERO)
+        super().__init__(recipe, cpu)
+        self.values = [write.value for write in self.maths.writes]
+        used = set(walk(self.values))
+        self.sums_columns, self.sums_rows = COLUMN_SUM in used, ROW_SUM in used
+        self.ones = ones(self.steps)
 
     def generate(self) -> Kernel:
         kernel, argument = self.kernel, self.kernel.argument
@@ -69,9 +59,9 @@ class _Generator:
                 end = kernel.let(lesser(start + argument("chunk"), depth))
                 self.chunk = Range(self.depth_axis, start, end)
                 if self.recipe.left != "in place":
-                    self.stage(
-                        self.maths.left, self.recipe.left, self.rows, self.chunk, self.staged_left
-                    )
+                    self.stage_left()
+                if self.sums_rows:
+                    self.sum_rows()
                 with kernel.loop(*self.group[1:], argument("block"), never_empty=True) as column:
                     edge = kernel.let(lesser(column + argument("block"), self.group.stop))
                     self.block = Range(self.column_axis, column, edge)
@@ -84,58 +74,14 @@ class _Generator:
             strip, self.kernel.argument("taller")
         )
 
-    def at(self, row: Expr, column: Expr, depth: Expr) -> Position:
-        return [*self.batch, row, column, depth]
-
-    def area(self, name: str, offset: Expr) -> Expr:
-        return advance(advance(self.kernel.scratch, self.kernel.argument(name)), offset, self.dtype)
-
-    def staged_left(self, row: Expr, depth: Expr) -> Expr:
-        line = (row - self.rows.first) * self.kernel.argument("left_line")
-        return self.area("left_area", line + (depth - self.chunk.first))
-
-    def staged_right(self, depth: Expr, column: Expr) -> Expr:
-        within = column - self.block.first
-        lane = within & self.width - 1 if self.width.bit_count() == 1 else within % self.width
-        panel = (within - lane) * self.kernel.argument("panel_depth")
-        return self.area("right_area", panel + lane + (depth - self.chunk.first) * self.width)
-
-    def partial(self, top: Expr, row: Expr, column: Expr) -> Expr:
-        """Sums between chunks. With a single chunk, every strip uses the same few lines."""
-        argument = self.kernel.argument
-        line = (top - self.rows.first) * argument("strip_line") + row * argument("partial_line")
-        return self.area("partial_area", line + (column - self.group.first))
-
-    def stage(
-        self,
-        side: Expr,
-        source: Source,
-        rows: Range,
-        columns: Range,
-        place: Callable[[Expr, Expr], Expr],
-    ) -> None:
-        transposing = source == "staged by transposing"
-        sweep = sweeps.through_transpose if transposing else sweeps.along_rows
-        origin = self.at(ZERO, ZERO, ZERO)
-        for position, span, known in sweep(
-            self.operands, [side], origin, rows, columns, [self.lanes]
-        ):
-            (value,) = self.operands.evaluate([side], position, span, known)
-            for lane in range(0, span.lanes, self.lanes):
-                address = place(position[rows.axis], position[columns.axis] + lane)
-                self.kernel.store(address, part(value, lane, self.lanes))
-
     def multiply_block(self, first_strip: Expr, stop_strip: Expr) -> None:
         kernel, recipe, block = self.kernel, self.recipe, self.block
         ragged = kernel.let(block.stop - (block.stop - block.first) % self.width)
-        if recipe.right != "packed":
-            with kernel.when(ragged < block.stop), kernel.loop(*self.chunk[1:]) as depth:
-                # Stale bytes would give sums that nobody reads, but subnormal ones are slow.
-                zeros = broadcast(constant(0, self.dtype), self.width)
-                kernel.store(self.staged_right(depth, ragged), zeros)
-            staged = block._replace(first=ragged) if recipe.right == "in place" else block
-            with kernel.when(staged.first < staged.stop):
-                self.stage(self.maths.right, recipe.right, self.chunk, staged, self.staged_right)
+        if recipe.right not in ("packed", "decoded"):
+            self.stage_right(ragged)
+        if self.sums_columns and not recipe.is_lone:
+            with kernel.loop(*block[1:], self.width, never_empty=True) as column:
+                self.multiply_tile([], column, ragged, None)
         last = self.chunk.stop == kernel.argument(("extent", self.depth_axis))
         with kernel.loop(first_strip, stop_strip, never_empty=True) as strip:
             top, bottom = kernel.let(self.top(strip)), kernel.let(self.top(strip + 1))
@@ -144,35 +90,47 @@ class _Generator:
                     kernel.when(bottom - top == height),
                     kernel.loop(*block[1:], self.width, never_empty=True) as column,
                 ):
-                    totals = self.multiply_tile(height, top, column, ragged, strip - first_strip)
+                    if self.sums_columns and recipe.is_lone and not self.takes_ones(height):
+                        self.multiply_tile([], column, ragged, None)
+                    lefts = [self.left_row(top + row) for row in range(height)]
+                    if recipe.right == "decoded":
+                        totals = self.decode_and_multiply(lefts, column, strip - first_strip)
+                    else:
+                        totals = self.multiply_tile(lefts, column, ragged, strip - first_strip)
                     self.deliver(totals, top, column, last & (column < ragged))
             pending = block._replace(first=ragged) if recipe.finishes_in_registers else block
             with kernel.when(last & (pending.first < pending.stop)):
                 self.finish(Range(self.row_axis, top, bottom), pending)
 
+    def takes_ones(self, height: int) -> bool:
+        """Whether a tile sums its columns as it goes, which spares a pass over the panel."""
+        fused = self.dot is None or self.dot.accumulates
+        tallest = tile_height(self.recipe.vectors, self.operands.cpu, fused)
+        return self.sums_columns and (not height or (self.recipe.is_lone and height < tallest))
+
     def right_panel(self, column: Expr, ragged: Expr) -> tuple[Expr, Expr]:
         """Where a panel of this chunk starts, and its stride along the depth."""
         source, start = self.recipe.right, self.chunk.first
-        if source not in ("in place", "packed"):
-            return self.staged_right(start, column), integer(self.width)
-        (name,) = operand_names(self.maths.right)
         if source == "packed":
-            offset = column * self.kernel.argument("packed_depth") + start * self.width
-            address = self.operands.address(name, self.at(ZERO, ZERO, ZERO))
-            return advance(address, offset, self.dtype), integer(self.width)
-        address = self.operands.address(name, self.at(ZERO, column, start))
-        stride = integer(self.operands.stride(name, self.depth_axis))
+            return self.packed_panel(column), integer(self.width)
+        if source != "in place":
+            return self.staged_right(start, column), integer(self.width)
+        address = self.operands.address(self.right_name, self.at(ZERO, column, start))
+        stride = integer(self.operands.stride(self.right_name, self.depth_axis))
         return (
             where(column < ragged, address, self.staged_right(start, ragged)),
             where(column < ragged, stride, self.width),
         )
 
-    def left_row(self, row: Expr) -> tuple[Expr, Expr]:
-        if self.recipe.left != "in place":
-            return opaque(self.staged_left(row, self.chunk.first)), integer(1)
-        (name,) = operand_names(self.maths.left)
-        address = self.operands.address(name, self.at(row, ZERO, self.chunk.first))
-        return opaque(address), integer(self.operands.stride(name, self.depth_axis))
+    def left_row(self, row: Expr) -> Callable[[Expr], Expr]:
+        """The address at each step of the chunk."""
+        start, stride = self.staged_left(row, self.chunk.first), integer(1)
+        if self.recipe.left == "in place":
+            (name,) = operand_names(self.maths.left)
+            start = self.operands.address(name, self.at(row, ZERO, self.chunk.first))
+            stride = self.kernel.let(integer(self.operands.stride(name, self.depth_axis)))
+        start = self.kernel.let(opaque(start))
+        return lambda step: advance(start, step * stride, self.staged_type)
 
     def next_block(self) -> Expr:
         """How many elements lie between a packed panel and the one that takes its place."""
@@ -184,43 +142,127 @@ class _Generator:
         at_edge = where(more_depth, next_chunk, sideways - start * self.width)
         return where(stop < self.group.stop, sideways, at_edge)
 
+    def prefetcher(self, column: Expr, strip: Expr | None) -> Callable[[Expr], None]:
+        """Each strip fetches its share of the next block, so memory never has to hurry."""
+        kernel, lines = self.kernel, self.recipe.prefetches
+        if not lines or strip is None:
+            return lambda _: None
+        pace, depth = kernel.argument("prefetch_pace"), self.chunk.stop - self.chunk.first
+        distance = self.packed_bytes(self.next_block()) + strip * depth * pace
+        fixed = kernel.argument("prefetch_distance")
+        ahead = kernel.let(advance(self.packed_panel(column), where(fixed > 0, fixed, distance)))
+
+        def prefetch(step: Expr) -> None:
+            for line in range(lines):
+                kernel.prefetch(advance(advance(ahead, step * pace), line * CACHE_LINE), 2)
+
+        return prefetch
+
+    def new_tile(self, height: int, turns: int) -> Tile:
+        vectors = self.recipe.vectors
+        copies = max(1, min(turns, _PIPELINED_SUMS // (height * vectors)))
+        copies = 1 << copies.bit_length() - 1
+        return Tile(self.kernel, self.dtype, self.lanes, height, vectors, copies, self.dot)
+
+    def right_vector(self, line: Expr, number: int) -> Expr:
+        """With a `dot` it is of words, whose numbers a packed panel may hold in fewer bits."""
+        is_packed, count = self.recipe.right == "packed", self.lanes * self.steps
+        stored = storage_type(self.right_stored) if is_packed else self.staged_type
+        loaded = self.kernel.load(advance(line, number * count, stored), stored, count)
+        return reinterpret(loaded.cast(self.staged_type), U32) if self.dot else loaded
+
     def multiply_tile(
-        self, height: int, top: Expr, column: Expr, ragged: Expr, strip: Expr
+        self, lefts: list[Callable[[Expr], Expr]], column: Expr, ragged: Expr, strip: Expr | None
     ) -> list[list[Expr]]:
-        kernel, recipe, dtype, lanes = self.kernel, self.recipe, self.dtype, self.lanes
+        """A column's sum is its product with one more row, of ones."""
+        kernel, recipe, steps = self.kernel, self.recipe, self.steps
         depth = kernel.let(self.chunk.stop - self.chunk.first)
-        lefts = [tuple(map(kernel.let, self.left_row(top + row))) for row in range(height)]
         panel, stride = map(kernel.let, self.right_panel(column, ragged))
-        copies = max(1, min(recipe.unroll, _PIPELINED_SUMS // (height * recipe.vectors)))
-        tile = Tile(kernel, dtype, lanes, height, recipe.vectors, 1 << copies.bit_length() - 1)
+        stored = storage_type(self.right_stored) if recipe.right == "packed" else self.staged_type
+        has_ones = self.takes_ones(len(lefts))
+        tile, word = (
+            self.new_tile(len(lefts) + has_ones, recipe.unroll),
+            U32 if self.dot else stored,
+        )
 
-        def step(index: Expr) -> None:
-            line = advance(panel, index * stride, dtype)
+        def step(index: Expr, mask: Expr | None = None) -> None:
+            def right(number: int) -> Expr:
+                value = self.right_vector(advance(panel, index * stride, stored), number)
+                return value if mask is None else value & mask
+
             tile.step(
-                lambda row: kernel.load(
-                    advance(lefts[row][0], index * lefts[row][1], dtype), dtype
-                ),
-                lambda number: kernel.load(advance(line, number * lanes, dtype), dtype, lanes),
+                lambda row: kernel.load(lefts[row](index), word) if row < len(lefts) else self.ones,
+                right,
             )
 
-        whole = kernel.let(depth & -recipe.unroll)
-        if recipe.prefetches:
-            # Each strip fetches its share of the next block, so memory never has to hurry.
-            pace = kernel.argument("prefetch_pace")
-            ahead = kernel.let(
-                advance(advance(panel, self.next_block(), dtype), strip * depth * pace)
-            )
+        whole, prefetch = kernel.let(depth & -recipe.unroll * steps), self.prefetcher(column, strip)
         # Only a lone strip on packed panels takes the whole depth as one chunk.
-        is_short = recipe.right != "packed" or recipe.prefetches > 0
-        with kernel.loop(0, whole, recipe.unroll, is_short=is_short) as index:
+        is_short = recipe.right != "packed" or not recipe.is_lone
+        with kernel.loop(0, whole, recipe.unroll * steps, is_short=is_short) as index:
             for offset in range(recipe.unroll):
-                step(index + offset)
-            for line in range(recipe.prefetches):
-                kernel.prefetch(advance(advance(ahead, index * pace), line * CACHE_LINE), 2)
-        if recipe.unroll > 1:
-            with kernel.loop(whole, depth, is_short=True) as index:
-                step(index)
-        return tile.totals()
+                step(index + offset * steps)
+            prefetch(index)
+        if recipe.unroll * steps > 1:
+            with kernel.loop(whole, depth, steps, is_short=True) as index:
+                # Whatever pads the last word, a NaN even, must not count.
+                bits = (lesser(depth - index, steps) * (32 // steps)).cast(U64)
+                step(index, ((1 << bits) - 1).cast(U32) if self.dot else None)
+        totals = tile.totals()
+        for number, total in enumerate(totals.pop() if has_ones else ()):
+            self.add_to(self.column_sum(column + number * self.lanes), total)
+        return totals
+
+    def decode_and_multiply(
+        self, lefts: list[Callable[[Expr], Expr]], column: Expr, strip: Expr
+    ) -> list[list[Expr]]:
+        kernel, decoder, unroll = self.kernel, self.decoder(), self.recipe.unroll
+        panel, prefetch = kernel.let(self.packed_panel(column)), self.prefetcher(column, strip)
+        zero, vectors = constant(0, self.dtype), range(self.recipe.vectors)
+        totals = [[kernel.variable(zero, self.lanes) for _ in vectors] for _ in lefts]
+
+        def step(tile: Tile, index: Expr, values: list[Expr]) -> None:
+            tile.step(lambda row: kernel.load(lefts[row](index), self.dtype), values.__getitem__)
+
+        for run in self.runs(decoder, column):
+            tile = self.new_tile(len(lefts), unroll if decoder.word < 4 else 1)
+            whole = kernel.let(run.stop & -unroll)
+            with kernel.loop(run.first, whole, unroll, is_short=not self.recipe.is_lone) as index:
+                for offset in range(0, unroll, decoder.word):
+                    words = decoder.words(panel, index + offset)
+                    for place in range(decoder.word):
+                        step(tile, index + (offset + place), decoder.values(words, place, run))
+                prefetch(index)
+            with kernel.loop(whole, run.stop, is_short=True) as index:
+                step(tile, index, decoder.values(decoder.words_from(panel, index), 0, run))
+            for line, sums in zip(totals, tile.totals(), strict=True):
+                for number, (total, each) in enumerate(zip(line, sums, strict=True)):
+                    scale = run.scales[number] if run.scales else 1
+                    total.set(multiply_add(each, scale, total.get()) if decoder.has_runs else each)
+        return [[total.get() for total in line] for line in totals]
+
+    def add_to(self, address: Expr, value: Expr) -> None:
+        """The first chunk finds nothing there yet."""
+        before = self.kernel.load(address, value.dtype, value.lanes)
+        self.kernel.store(address, value + where(self.chunk.first > 0, before, 0))
+
+    def sum_rows(self) -> None:
+        kernel, lanes, steps = self.kernel, self.lanes, self.steps
+        assert self.dot is not None
+        count = (self.chunk.stop - self.chunk.first + (steps - 1)) >> steps.bit_length() - 1
+        with kernel.loop(*self.rows[1:], never_empty=True) as row:
+            left, total = self.left_row(row), kernel.variable(constant(0, self.dtype), lanes)
+            for index, span in spans(kernel, self.depth_axis, ZERO, count, [lanes]):
+                words = load_span(kernel, self.operands.cpu, left(index * steps), U32, span)
+                total.set(dot_add(self.dot, words, broadcast(self.ones, lanes), total.get()))
+            self.add_to(self.row_sum(row), narrow(total.get(), 1, operator.add))
+
+    def sums(self, total: Expr, row: Expr, column: Expr) -> Known:
+        known = {self.maths.total: total}
+        if self.sums_columns:
+            known[COLUMN_SUM] = self.kernel.load(self.column_sum(column), self.dtype, total.lanes)
+        if self.sums_rows:
+            known[ROW_SUM] = self.kernel.load(self.row_sum(row), self.dtype)
+        return known
 
     def deliver(self, totals: list[list[Expr]], top: Expr, column: Expr, final: Expr) -> None:
         """Add the earlier chunks' sums, then write the result or keep the sums for later."""
@@ -236,24 +278,21 @@ class _Generator:
         with kernel.when(final if self.recipe.finishes_in_registers else ZERO != 0):
             for row, at, cell in cells:
                 position, span = self.at(top + row, at, ZERO), Span(self.column_axis, lanes)
-                self.operands.write(
-                    self.maths.writes, position, span, {self.maths.total: cell.get()}
-                )
+                known = self.sums(cell.get(), top + row, at)
+                self.operands.write(self.maths.writes, position, span, known)
         with kernel.otherwise():
             for row, at, cell in cells:
                 kernel.store(self.partial(top, row, at), cell.get())
 
     def finish(self, rows: Range, columns: Range) -> None:
-        values, origin = [write.value for write in self.maths.writes], self.at(ZERO, ZERO, ZERO)
-        widths = self.recipe.epilogue_widths
+        origin, widths = self.at(ZERO, ZERO, ZERO), self.recipe.epilogue_widths
         for position, span, known in sweeps.along_rows(
-            self.operands, values, origin, rows, columns, widths
+            self.operands, self.values, origin, rows, columns, widths
         ):
-            row, column = position[rows.axis] - rows.first, position[columns.axis]
-            total = self.kernel.load(self.partial(rows.first, row, column), self.dtype, span.lanes)
-            self.operands.write(
-                self.maths.writes, position, span, {**known, self.maths.total: total}
-            )
+            row, column = position[rows.axis], position[columns.axis]
+            address = self.partial(rows.first, row - rows.first, column)
+            sums = self.sums(self.kernel.load(address, self.dtype, span.lanes), row, column)
+            self.operands.write(self.maths.writes, position, span, {**known, **sums})
 
 
 def generate(recipe: OuterRecipe, cpu: Capabilities) -> Kernel:

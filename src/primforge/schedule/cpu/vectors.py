@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from primforge.core.dtypes import S32, DType
+from primforge.core.dtypes import S32, U32, DType
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, constant, lesser, where
 from primforge.ir.kernel import (
@@ -18,6 +18,7 @@ from primforge.ir.kernel import (
     join,
     lane_numbers,
     part,
+    reinterpret,
     shuffle,
 )
 
@@ -168,6 +169,31 @@ def transpose_groups(rows: Sequence[Expr]) -> list[Expr]:
                 following += [_zip_lanes(*pair, group, unit, half) for half in (0, 1)]
         rows, unit = following, 2 * unit
     return rows
+
+
+def interleave(rows: Sequence[Expr]) -> list[Expr]:
+    """Lane 0 of every row, then lane 1 and so on, in as many vectors as there are rows.
+
+    Unpacking stays within 128 bits, so each row's words are first dealt out to match.
+    """
+    count, words = len(rows), rows[0].lanes * rows[0].dtype.bits // 32
+    share = 4 // count
+    order = [
+        (lane % 4 // share * (words // 4) + lane // 4) * share + lane % share
+        for lane in range(words)
+    ]
+    dealt = [reinterpret(row, U32) for row in rows]
+    pieces = [reinterpret(shuffle(row, row, order), rows[0].dtype) for row in dealt]
+    group = 128 // rows[0].dtype.bits
+
+    def zipped(parts: Sequence[Expr]) -> list[Expr]:
+        if len(parts) == 1:
+            return list(parts)
+        middle = len(parts) // 2
+        pairs = zip(zipped(parts[:middle]), zipped(parts[middle:]), strict=True)
+        return [_zip_lanes(*pair, group, middle, half) for pair in pairs for half in (0, 1)]
+
+    return zipped(pieces)
 
 
 def narrow(value: Expr, lanes: int, combine: Combine) -> Expr:

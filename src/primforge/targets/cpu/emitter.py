@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from primforge.core.dtypes import BOOLEAN, POINTER, S64, DType
 from primforge.ir import kernel as ir
+from primforge.ir.capabilities import DotProduct
 from primforge.ir.expr import Expr
 
 # By operation: the instruction for floats, signed integers and everything else.
@@ -37,6 +38,19 @@ _FLOAT_INTRINSICS = {
     "floor": "floor",
     "round_even": "roundeven",
     "multiply_add": "fmuladd",
+}
+# By instruction and lanes. An intrinsic that LLVM does not know is only found out when linking.
+_DOT_PRODUCTS = {
+    ("vpdpbusd", 16): "x86.avx512.vpdpbusd.512",
+    ("vpdpbusd", 8): "x86.avx512.vpdpbusd.256",
+    ("vdpbf16ps", 16): "x86.avx512bf16.dpbf16ps.512",
+    ("pmaddwd", 16): "x86.avx512.pmaddw.d.512",
+    ("pmaddwd", 8): "x86.avx2.pmadd.wd",
+    ("pmaddwd", 4): "x86.sse2.pmadd.wd",
+    ("sdot", 4): "aarch64.neon.sdot.v4i32.v16i8",
+    ("udot", 4): "aarch64.neon.udot.v4i32.v16i8",
+    ("usdot", 4): "aarch64.neon.usdot.v4i32.v16i8",
+    ("bfdot", 4): "aarch64.neon.bfdot.v4f32.v8bf16",
 }
 # Functions that the runner calls and that are one instruction: its text and its constraints.
 _INLINE_ASSEMBLY = {
@@ -203,6 +217,10 @@ class _Emitter:
         match operation:
             case "negate":
                 return self.write(f"fneg {typed[0]}")
+            case "dot_add":
+                return self.dot_add(value.attribute, lanes, *typed)
+            case "look_up":
+                return self.call(kind, "llvm.x86.avx512.permvar.sf.512", typed)
             case "opaque":
                 return self.invoke(kind, 'asm "", "=r,0"', typed)
             case "where":
@@ -225,6 +243,18 @@ class _Emitter:
                 rounded = self.write(f"fptrunc {typed[0]} to {half}")
                 return self.write(f"bitcast {half} {rounded} to {kind}")
         raise AssertionError(f"no instruction for {value}")
+
+    def dot_add(self, dot: DotProduct, lanes: int, left: str, right: str, total: str) -> str:
+        element = "bfloat" if dot.left.is_float else _type(dot.left)
+        kind, narrow = _type(dot.total, lanes), f"<{lanes * dot.steps} x {element}>"
+        sides = [
+            f"{narrow} {self.write(f'bitcast {words} to {narrow}')}"
+            for words in ((right, left) if dot.exchanged else (left, right))
+        ]
+        intrinsic = f"llvm.{_DOT_PRODUCTS[dot.instruction, lanes]}"
+        if dot.accumulates:
+            return self.call(kind, intrinsic, [total, *sides])
+        return self.write(f"add {total}, {self.call(kind, intrinsic, sides)}")
 
     def arrange(self, value: Expr) -> str:
         """The operations that move values between lanes."""

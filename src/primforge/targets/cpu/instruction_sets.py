@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass, replace
 
 from primforge.core import settings, system
+from primforge.core.dtypes import BF16, F32, S8, S16, S32, U8
 from primforge.core.errors import EngineUnavailable, unknown_name
-from primforge.ir.capabilities import Capabilities
+from primforge.ir.capabilities import Capabilities, DotProduct
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,33 +31,55 @@ _AVX2 = (*_SSE41, "sse4.2", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _EVERY_WIDTH = (8, 16, 32, 64)
 
+# The byte form of this saturates, so bytes are widened first: it is slower, and exact.
+_WIDENED = (DotProduct("pmaddwd", S16, S16, S32, accumulates=False),)
+_VNNI = DotProduct("vpdpbusd", U8, S8, S32), DotProduct("vpdpbusd", S8, U8, S32, exchanged=True)
+_ARM_DOT = DotProduct("sdot", S8, S8, S32), DotProduct("udot", U8, U8, S32)
+_ARM_MIXED = DotProduct("usdot", U8, S8, S32), DotProduct("usdot", S8, U8, S32, exchanged=True)
+
+_ZMM = Capabilities("", 64, 32, True, True, _EVERY_WIDTH, _EVERY_WIDTH, looks_up=16)
+# AVX2 has masked stores too, but on AMD processors they are slower than storing in pieces.
+_YMM = Capabilities("", 32, 16, True, True, masked_load_bits=(32, 64))
+_XMM = Capabilities("", 16, 16, False, False)
+_NEON = Capabilities("", 16, 32, True, True)
+
+
+def _row(
+    names: str, features: tuple[str, ...], registers: Capabilities, *dot_products: DotProduct
+) -> InstructionSet:
+    """The first of the ceilings in `names` is the row's own name."""
+    ceilings = tuple(names.split())
+    capabilities = replace(registers, name=ceilings[0], dot_products=dot_products)
+    return InstructionSet(
+        "aarch64" if registers is _NEON else "x86_64", features, capabilities, ceilings
+    )
+
+
 # Within an architecture, the best comes first.
 INSTRUCTION_SETS = (
-    InstructionSet(
-        "x86_64",
-        _AVX512,
-        Capabilities("AVX512_CORE", 64, 32, True, True, _EVERY_WIDTH, _EVERY_WIDTH),
-        (
-            *("AVX512_CORE", "AVX512_CORE_VNNI", "AVX512_CORE_BF16", "AVX512_CORE_FP16"),
-            *("AVX512_CORE_AMX", "AVX512_CORE_AMX_FP16", "AVX10_1_512", "AVX10_1_512_AMX"),
-            *("AVX10_1_512_AMX_FP16", "AVX10_2", "AVX10_2_512", "AVX10_2_AMX_2"),
-            "AVX10_2_512_AMX_2",
-        ),
+    _row(
+        "AVX512_CORE_BF16 AVX512_CORE_FP16 AVX512_CORE_AMX AVX512_CORE_AMX_FP16 AVX10_1_512 "
+        "AVX10_1_512_AMX AVX10_1_512_AMX_FP16 AVX10_2 AVX10_2_512 AVX10_2_AMX_2 AVX10_2_512_AMX_2",
+        (*_AVX512, "avx512vnni", "avx512bf16"),
+        _ZMM,
+        *_VNNI,
+        DotProduct("vdpbf16ps", BF16, BF16, F32),
     ),
-    # AVX2 has masked stores too, but on AMD processors they are slower than storing in pieces.
-    InstructionSet(
-        "x86_64",
-        _AVX2,
-        Capabilities("AVX2", 32, 16, True, True, masked_load_bits=(32, 64)),
-        ("AVX2", "AVX2_VNNI", "AVX2_VNNI_2"),
+    _row("AVX512_CORE_VNNI", (*_AVX512, "avx512vnni"), _ZMM, *_VNNI),
+    _row("AVX512_CORE", _AVX512, _ZMM, *_WIDENED),
+    _row("AVX2_VNNI AVX2_VNNI_2", (*_AVX2, "avxvnni"), _YMM, *_VNNI),
+    _row("AVX2", _AVX2, _YMM, *_WIDENED),
+    _row("SSE41 AVX", _SSE41, _XMM, *_WIDENED),
+    _row(
+        "NEON_BF16 ADVANCED_SIMD SVE_128 SVE_256 SVE_512",
+        ("neon", "dotprod", "i8mm", "bf16"),
+        _NEON,
+        *_ARM_DOT,
+        *_ARM_MIXED,
+        DotProduct("bfdot", BF16, BF16, F32),
     ),
-    InstructionSet("x86_64", _SSE41, Capabilities("SSE41", 16, 16, False, False), ("SSE41", "AVX")),
-    InstructionSet(
-        "aarch64",
-        ("neon",),
-        Capabilities("NEON", 16, 32, True, True),
-        ("NEON", "ADVANCED_SIMD", "SVE_128", "SVE_256", "SVE_512"),
-    ),
+    _row("NEON_DOT", ("neon", "dotprod"), _NEON, *_ARM_DOT),
+    _row("NEON", ("neon",), _NEON),
 )
 
 
@@ -65,11 +89,13 @@ def supported() -> tuple[InstructionSet, ...]:
     """The rows that this processor runs, best first, with its caches and cores filled in."""
     architecture = system.architecture()
     rows = [row for row in INSTRUCTION_SETS if row.architecture == architecture]
-    if architecture == "x86_64":  # NEON is part of every 64-bit Arm processor.
+    if architecture == "x86_64":
         from llvmlite import binding
 
-        present = binding.get_host_cpu_features()
-        rows = [row for row in rows if all(present.get(feature) for feature in row.features)]
+        present = {name for name, has in binding.get_host_cpu_features().items() if has}
+    else:
+        present = system.arm_features()
+    rows = [row for row in rows if present.issuperset(row.features)]
     return tuple(replace(row, capabilities=_on_this_machine(row.capabilities)) for row in rows)
 
 
@@ -99,4 +125,6 @@ def choose(ceiling: str | None = None) -> InstructionSet:
             "it needs x86-64 with SSE4.1, or 64-bit Arm."
         )
     # A ceiling that this processor does not reach, or another architecture's, limits nothing.
-    return next((row for row in rows if ceiling in row.ceilings), rows[0])
+    from_ceiling = itertools.dropwhile(lambda row: ceiling not in row.ceilings, INSTRUCTION_SETS)
+    allowed = [row.name for row in from_ceiling]
+    return next((row for row in rows if row.name in allowed), rows[0])
