@@ -139,9 +139,12 @@ def _extreme(algorithm: str, terms: Estimate, axes: Axes, source: DType) -> Esti
 
 def _norm(algorithm: str, terms: Estimate, axes: Axes, p: float, eps: float) -> Estimate:
     sizes = activate(terms.as_float(), "abs")
-    powers = total(sizes if p == 1 else sizes * sizes if p == 2 else power(sizes, p), axes)
+    if p == np.inf:
+        powers = extreme(np.maximum, sizes, axes, 0.0)
+    else:
+        powers = total(sizes if p == 1 else sizes * sizes if p == 2 else power(sizes, p), axes)
     guarded = real(np.maximum if algorithm.endswith("max") else np.add, powers, eps)
-    if "power_p" in algorithm or p == 1:
+    if "power_p" in algorithm or p in (1, np.inf):
         return guarded
     if p == 2:
         return activate(guarded, "sqrt")
