@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from types import EllipsisType
 
@@ -33,6 +34,13 @@ class Buffer:
         self._bytes = _aligned(desc.nbytes)
         self._background = _POISON
         self._moved: pf.Tensor | None = None
+        self._owner: Buffer | None = None
+
+    def alias(self, desc: pf.Desc) -> Buffer:
+        """The same places, perhaps as another type. Ask for its `tensor` after this one's."""
+        other = copy.copy(self)
+        other.desc, other._type, other._owner = desc, DTYPES[desc.dtype], self
+        return other
 
     def _units(self) -> Array:
         """An unsigned integer for each place. Only those of a 4-bit type are a copy."""
@@ -97,7 +105,7 @@ class Buffer:
         """Over this memory, or on a device over a copy of it that `fetch` brings back."""
         if str(self._engine) == "cpu":
             return pf.Tensor(self.desc, self._bytes)
-        self._moved = pf.asarray(self._bytes, self._engine)
+        self._moved = self._owner._moved if self._owner else pf.asarray(self._bytes, self._engine)
         return pf.Tensor(self.desc, self._moved)
 
     def fetch(self) -> None:

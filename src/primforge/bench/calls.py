@@ -14,7 +14,7 @@ from primforge.bench.reference.conversion import Array
 from primforge.bench.reference.estimate import Estimate
 from primforge.bench.syntax.attributes import POLICIES, Mask, PostOp, Quantization, Spread
 from primforge.bench.syntax.values import Shape
-from primforge.core.dtypes import U8
+from primforge.core.dtypes import DTYPES, U8
 
 _LACKING = {
     "backward": "a backward pass",
@@ -112,15 +112,16 @@ class Call:
 
     def _source_in_place(self) -> str:
         (name, source), dst = next(iter(self.inputs.items())), self.case.dst
-        if source.dtype != dst.dtype:
-            raise Meaningless(f"in place, but from {source.dtype} to {dst.dtype}")
+        if DTYPES[source.dtype].bits != DTYPES[dst.dtype].bits:
+            raise Meaningless(f"in place, but from {source.dtype} to {dst.dtype}, of another size")
         if source.shape != dst.shape:
             raise Meaningless("in place, but the source is smaller than the result")
         if source.is_open:
             source = replace(source, tag="abx" if dst.is_open else dst.tag, strides=dst.strides)
-        if not dst.is_open and source.desc() != dst.desc():
+        result = replace(source, dtype=dst.dtype)
+        if not dst.is_open and result.desc() != dst.desc():
             raise Meaningless("in place, but from one layout to another")
-        self.inputs[name] = self.results["dst"] = source
+        self.inputs[name], self.results["dst"] = source, result
         return name
 
     def _keywords(self, tensors: Mapping[str, Any], words: _Vocabulary) -> dict[str, Any]:

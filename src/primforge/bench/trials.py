@@ -103,7 +103,7 @@ class Trial:
             self._inputs[name] = buffer = self._buffer(name, operand)
             buffer.fill(operand.fill, name)
             if name == self.call.overwritten:
-                self.results["dst"] = buffer
+                self.results["dst"] = buffer.alias(self.call.results["dst"].desc())
         for name, operand in self.call.results.items():
             if name == "dst" and self.call.overwritten:
                 continue
@@ -129,12 +129,7 @@ class Trial:
             tensors[name] = (
                 each.tensor() if isinstance(each, Buffer) else each.tensor(operand, self._engine)
             )
-        outs = {
-            name: tensors[self.call.overwritten]
-            if name == "dst" and self.call.overwritten
-            else buffer.tensor()
-            for name, buffer in self.results.items()
-        }
+        outs = {name: buffer.tensor() for name, buffer in self.results.items()}
         if self.call.problem["attr-scratchpad"] == "user":
             tensors["scratchpad"] = pf.Tensor(
                 self.primitive.desc("scratchpad"), engine=self._engine
