@@ -1,5 +1,6 @@
 """`primforge bench` runs what it is told, and notices when a result is wrong."""
 
+import contextlib
 import csv
 import ctypes
 import doctest
@@ -7,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import pytest
 
 import primforge as pf
 from primforge.api.primitive import Primitive
+from primforge.bench.buffers import Buffer
 from primforge.bench.calls import Call
 from primforge.bench.drivers import IMPLEMENTED
 from primforge.bench.syntax.commands import Reader
@@ -61,9 +64,20 @@ def raw_floats(tensor):
     return np.ctypeslib.as_array((ctypes.c_float * count).from_address(tensor.data_ptr))
 
 
-def trial_of(line):
+def call_of(line):
     [family] = Reader().families(line.split())
-    trial = Trial(Call(family.problem(0)))
+    return Call(family.problem(0))
+
+
+def drawn(call, name):
+    operand = call.inputs[name]
+    buffer = Buffer(replace(operand, tag="abx").desc(), pf.Engine("cpu"))
+    buffer.fill(operand.fill, name)
+    return buffer.values()
+
+
+def trial_of(line):
+    trial = Trial(call_of(line))
     trial.fill()
     return trial
 
@@ -170,6 +184,9 @@ def test_bounds_that_let_anything_pass_are_mistrusted():
         "--reduction --alg=norm_lp_max --p=2 --eps=0.5 --stag=axb 3x4x5:3",
         "--concat --sdt=f32:s8 --dtag=aBx16b --attr-scales=msrc1:common:2 2x3x2:2x5x2",
         "--sum --sdt=s8:u8:f16 --ddt=s8 --inplace=true --stag=axb --scales=0.5 2x3x4",
+        "--eltwise --alg=exp,relu --alpha=0.25f --beta=2 5x7",
+        "--reduction --alg=norm_lp_sum,norm_lp_max --p=inf --eps=0.5 30x4:1x4 0x4:1x4",
+        "--softmax --axis=-1 --alg=SOFTMAX_INF_AS_ZERO 40x3 --concat --axis=-2 2x3:4x3",
         "--mode=B --sum --inplace=true 3x4 --mode=I 3x4 --mode=R 3x4 --mode=S 3x4",
     ],
 )
@@ -177,6 +194,64 @@ def test_problems_pass(line):
     run = bench(line)
     assert run.counts.keys() == {"tests", "passed"}, run.out
     assert run.code == 0
+
+
+IN_PLACE_TO_ANOTHER_TYPE = (
+    "--sum --inplace=true --sdt=f32:s8 --ddt=s32 --stag=aBx4b 2x3x4 --sdt=s4:s4 --ddt=u4 2x3x4 "
+    "--softmax --inplace=true --sdt=u8 --ddt=s8 --attr-scales=src:common:64 5x7"
+)
+
+
+def test_a_result_in_place_may_have_another_type_of_the_same_size():
+    assert bench(IN_PLACE_TO_ANOTHER_TYPE).counts == {"tests": 3, "passed": 3}
+
+
+def test_so_it_may_on_a_device(device):
+    assert bench(f"--engine={device} {IN_PLACE_TO_ANOTHER_TYPE}").statuses == ["PASSED"] * 3
+
+
+@pytest.mark.parametrize("dtype", ["f32", "s32"])
+def test_a_result_in_place_is_in_its_sources_memory(dtype, monkeypatch):
+    monkeypatch.setattr(Primitive, "bind", lambda self, **named: named)
+    given = trial_of(f"--sum --inplace=true --ddt={dtype} 3x4").bind()
+    assert (given["out"].data_ptr, given["out"].desc.dtype) == (given["src0"].data_ptr, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["f64", "f32", "f16", "bf16", "s8"])
+def test_a_softmax_that_does_not_take_off_the_largest_is_wrong(dtype):
+    signs = set()
+    for width in range(20, 30):
+        call = call_of(f"--softmax --sdt={dtype} 3x{width}")
+        source = drawn(call, "src")
+        with np.errstate(all="ignore"):
+            powers = np.exp(source.astype(np.float64 if dtype == "f64" else np.float32))
+            naive = (powers / powers.sum(1, keepdims=True)).astype(np.float32)
+        assert call.expected({"src": source}, None)["dst"].wrong(naive).all()
+        assert len(np.unique(source)) > 6
+        signs.add(bool(source[0, 0] > 0))
+    assert signs == {True, False}
+
+
+@pytest.mark.parametrize("types", ["--ddt=u8", "--sdt=s8 --ddt=s8", "--sdt=bf16 --ddt=f4_e2m1"])
+def test_a_long_softmax_leaves_something_in_a_narrow_result(types):
+    trial = trial_of(f"--softmax {types} --attr-scales=src:common:64 40x5000")
+    assert trial.expected()["dst"].values.astype(np.float32).any(axis=1).mean() > 0.9
+
+
+@pytest.mark.parametrize("dtype", ["f32", "u8"])
+def test_a_comparison_with_any_one_value_goes_each_way(dtype):
+    call = call_of(f"--binary --alg=GE --sdt={dtype} 200:200")
+    left, right = (drawn(call, name).astype(int) for name in ("src", "src1"))
+    assert [set(np.sign(left - each)) for each in right] == [{-1, 0, 1}] * 200
+
+
+@pytest.mark.parametrize("problem", ["--sum 2x3", "--concat 2x3:2x3"])
+@pytest.mark.parametrize(
+    ("options", "dtype"), [("", "bf16"), ("--dtag=abx", "f32"), ("--ddt=s8", "s8")]
+)
+def test_a_result_without_a_tag_has_its_first_sources_type(problem, options, dtype):
+    driver, sizes = problem.split()
+    assert call_of(f"{driver} --sdt=bf16:f32 {options} {sizes}").case.dst.dtype == dtype
 
 
 def test_a_devices_results_are_checked(device):
@@ -226,7 +301,7 @@ def test_a_post_ops_parameters_default_to_zero_and_its_scale_multiplies():
         ("--sum --dtag=ba --inplace=true 2x3", "SKIPPED", "one layout to another"),
         ("--binary --inplace=true 1x3:2x3", "SKIPPED", "smaller"),
         ("--eltwise --alg=clip --alpha=1 2", "SKIPPED", "bound"),
-        ("--eltwise --alg=exp --alpha=1 2", "SKIPPED", "exp has no alpha"),
+        ("--eltwise --alg=soft_relu 2", "SKIPPED", "divides by alpha"),
         ("--reorder --cross-engine=cpu2gpu 2", "SKIPPED", "the engine is the CPU"),
         ("--conv --alg=direct --attr-post-ops=dw:k3s1p1 ic3ih5oc3kh1", "UNIMPLEMENTED", "--conv"),
         ("--eltwise --dir=BWD_D 2", "UNIMPLEMENTED", "backward"),
@@ -248,6 +323,24 @@ def test_a_problem_that_is_not_run_says_why(line, status, reason):
     assert (run.statuses, run.code) == ([status], int(status != "SKIPPED"))
     assert reason in run.reasons[0]
     assert run.counts == {"tests": 1, status.lower(): 1}
+    assert bench(run.commands[0]).reasons == run.reasons
+
+
+def test_an_interrupted_run_has_its_summary(after_each_call):
+    def interrupt(out):
+        if out.desc.shape == (3,):
+            raise KeyboardInterrupt
+
+    after_each_call(interrupt)
+    run = bench("--sum 1 2 3 4")
+    assert (run.code, run.counts) == (130, {"tests": 2, "passed": 2})
+    assert "Stopped before the end" in run.out
+
+
+def test_the_columns_of_csv_hold_a_name_with_a_comma_and_an_implied_bias():
+    run = bench('--mode=S --perf-template=csv --ip ic3oc4n"a,b"')
+    [row] = csv.DictReader(line for line in run.out.splitlines() if line.startswith("perf,"))
+    assert (row["name"], row["desc"], row["bia_dt"]) == ('"a,b"', 'ic3oc4n"a,b"', "f32")
 
 
 def test_a_failure_does_not_stop_the_list_and_is_repeated_at_its_end():
@@ -289,28 +382,39 @@ def test_time_command_takes_exactly_one_problem():
         time_command(["--pool", "ic3ih4kh2"], max_milliseconds=1)
 
 
-def test_a_terminal_gets_a_progress_bar_and_whole_lines():
+def shown_on_a_terminal(line, stdout=None):
     reader, writer = pytest.importorskip("pty").openpty()
-    name = "n" + "long" * 40
-    command = [
-        sys.executable,
-        "-m",
-        "primforge",
-        "bench",
-        "--mode=L",
-        "--sum",
-        "1",
-        "2",
-        f"3{name}",
-    ]
+    command = [sys.executable, "-m", "primforge", "bench", "--mode=L", *line.split()]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
-    with subprocess.Popen(command, stdout=writer, stderr=writer, env=environment):
-        shown = b""
-        while b"listed:3" not in shown and b"Traceback" not in shown:
-            shown += os.read(reader, 4096)
-    os.close(reader), os.close(writer)
-    assert b"2/3" in shown
-    assert f"__REPRO: --mode=L --sum 3{name}".encode() in shown
+    shown = b""
+    with subprocess.Popen(command, stdout=stdout or writer, stderr=writer, env=environment):
+        os.close(writer)
+        with contextlib.suppress(OSError):  # That is how Linux reports the end.
+            while more := os.read(reader, 4096):
+                shown += more
+    os.close(reader)
+    return shown.decode()
+
+
+def test_a_terminal_gets_a_progress_bar_and_whole_lines():
+    name = "n" + "long" * 40
+    shown = shown_on_a_terminal(f"--sum 1 2 3{name}")
+    assert "2/3" in shown
+    assert f"__REPRO: --mode=L --sum 3{name}" in shown
+
+
+@pytest.mark.parametrize("sample", ["", "--sample=9"])
+def test_the_bar_counts_the_lines_that_go_to_a_file(sample, tmp_path):
+    with open(tmp_path / "lines", "w") as file:
+        shown = shown_on_a_terminal(f"{sample} --sum --repeats-per-prb=3 --start=1 1 2", file)
+    assert "4/5" in shown
+    assert "REPRO" not in shown
+    lines = (tmp_path / "lines").read_text()
+    assert (lines.count("REPRO"), lines.count("\x1b")) == (5, 0)
+
+
+def test_lines_in_a_pipe_get_no_bar():
+    assert shown_on_a_terminal("--sum 1 2", subprocess.PIPE) == ""
 
 
 @pytest.mark.parametrize(("line", "shown"), re.findall(r"\$ primforge bench (.*)\n([^`]*)", MANUAL))

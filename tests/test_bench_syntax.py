@@ -78,6 +78,30 @@ def test_match_sees_options_and_names_until_a_reset():
     assert listed(line) == ["--eltwise --dt=s8 1nkeep", "--eltwise 3"]
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    ["sum+relu", r"sum\+relu", r"\(abs\|relu\)", "(abs|relu)", "relu.[[:digit:]]", r"u.2\{2\}"],
+)
+def test_match_takes_either_of_benchdnns_dialects(pattern):
+    line = f"--match={pattern} --eltwise --attr-post-ops=sum,sum+relu 22"
+    assert listed(line) == ["--eltwise --attr-post-ops=sum+relu 22"]
+
+
+def test_a_list_of_which_nothing_is_left_is_pointed_out():
+    run = bench("--sum --match=absent 3")
+    assert (run.code, run.counts) == (0, {})
+    assert "no problem is left" in run.err
+
+
+def test_commands_may_be_pasted_with_the_programs_name(folder):
+    (folder / "script").write_text("./tests/benchdnn --sum 3\nbenchdnn.exe --eltwise 4\n")
+    assert listed("benchdnn --batch=script") == ["--sum 3", "--eltwise 4"]
+
+
+def test_our_own_options_are_read_like_the_others():
+    assert listed("--SAMPLE=1 --exclude= --sum 3 3") == ["--sum 3"]
+
+
 @pytest.mark.parametrize("canonical", ["false", "true"])
 def test_a_printed_command_is_that_problem_again(canonical):
     line = "--matmul --dt=f32,u8:s8:f32 --attr-scales=,wei:per_oc+dst:0:1e+2 --bia_dt=f16 2x3:3x4"
@@ -173,6 +197,18 @@ def test_nested_files_are_found_beside_the_one_that_names_them(folder):
     assert listed("--sum --batch=lists/all") == ["--sum 1", "--sum --ddt=s8 1", "--sum --ddt=s8 3"]
 
 
+def test_files_are_also_found_where_benchdnn_finds_them(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder / "lists"))
+    monkeypatch.setenv("USERPROFILE", str(folder / "lists"))
+    (folder / "lists" / "inner").mkdir(parents=True)
+    (folder / "inputs" / "sum").mkdir(parents=True)
+    (folder / "lists" / "all").write_text("--batch=inner/some")
+    (folder / "lists" / "inner" / "some").write_text("--batch=outer --batch=usual")
+    (folder / "lists" / "outer").write_text("1")
+    (folder / "inputs" / "sum" / "usual").write_text("2")
+    assert listed("--sum --batch=~/all") == ["--sum 1", "--sum 2"]
+
+
 @pytest.mark.parametrize(
     ("word", "hint"),
     [
@@ -189,6 +225,14 @@ def test_nested_files_are_found_beside_the_one_that_names_them(folder):
         ("--engine=gup", "Did you mean 'gpu'?"),
         ("--perf-template=%-tme%", "Did you mean 'time'?"),
         ("--batch=inenr", "Did you mean 'inner'?"),
+        ("--perf-template=cvs", "Did you mean 'csv'?"),
+        ("--perf-template=%prb%,%G-flops%", "'%G-flops%' is no field"),
+        ("--axis=1", "Its own are --dir --dt --tag"),
+        ("-v", "-v1"),
+        ("outer", "--batch=FILE"),
+        ("--batch=.", "it is a folder"),
+        ("onednn_verbose,v1,info", "primforge replay"),
+        ("\N{EN DASH}dt=f32", "two hyphens"),
         ("--match=(", "regular expression"),
         ("--alpha", "--alpha=VALUE"),
         ("--sample=3", "command line"),
@@ -198,7 +242,7 @@ def test_nested_files_are_found_beside_the_one_that_names_them(folder):
 )
 def test_a_mistake_gets_its_file_its_line_and_a_way_out(folder, word, hint):
     (folder / "outer").write_text("--eltwise --batch=inner")
-    (folder / "inner").write_text(f"# First.\n\n--dt=f32 {word} 2x3\n")
+    (folder / "inner").write_text(f"# First.\n\n--dt=f32 {word} 2x3\n", encoding="utf-8")
     run = bench("--mode=L --batch=outer")
     assert run.code == 2
     assert run.err.startswith(f"primforge bench: error: inner:3: {word!r}: ")
@@ -213,6 +257,7 @@ def test_a_mistake_gets_its_file_its_line_and_a_way_out(folder, word, hint):
         ("--matmul", "no problem"),
         ("--sum --sample=0 3", "from 1"),
         ("--sum --exclude=backwards 3", "Did you mean 'backward'?"),
+        ("--sum --sample 2 3", "--sample=VALUE"),
         ("--ip ic3", "both ic and oc"),
     ],
 )
@@ -229,6 +274,28 @@ def test_a_file_that_includes_itself_is_refused(folder):
     assert run.code == 2
     assert "second:2:" in run.err
     assert "includes itself (first > second > ./first)" in run.err
+
+
+@pytest.mark.parametrize("mistake", ["--batch=list", "--dt=f33"])
+def test_a_mistake_does_not_wait_for_the_problems_before_it(folder, mistake):
+    (folder / "list").write_text(f"1 2 3\n{mistake}")
+    run = bench("--eltwise --batch=list")
+    assert (run.code, run.out) == (2, "")
+    assert "list:2:" in run.err
+
+
+def test_a_long_list_starts_before_its_end_is_read(folder, monkeypatch):
+    monkeypatch.setattr("primforge.cli.bench._LOOK_AHEAD", 3)
+    (folder / "list").write_text("1 2 3 4\n--dt=f33")
+    run = bench("--mode=L --eltwise --batch=list")
+    assert (run.code, run.counts) == (2, {"tests": 4, "listed": 4})
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/zero"), reason="needs a file without an end")
+def test_a_line_without_an_end_is_refused():
+    run = bench("--sum --batch=/dev/zero")
+    assert run.code == 2
+    assert "/dev/zero:1:" in run.err
 
 
 def test_files_nest_only_so_deep(folder):

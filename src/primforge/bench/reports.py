@@ -26,6 +26,10 @@ class Report:
         self._milliseconds: tuple[float, float] | None = None
 
     @property
+    def count(self) -> int:
+        return self._counts.total()
+
+    @property
     def failure_count(self) -> int:
         return sum(self._counts[status.lower()] for status in _FAILURES)
 
@@ -47,18 +51,19 @@ class Report:
             self._template = template
             yield f"Template entries: {template}"
             yield filled(template, lambda each: _STATISTICS[each.statistic] + each.unit + each.name)
-        yield filled(template, lambda each: _text(each, index, problem, performance))
+        cell = _quoted if template != problem.settings.template else str
+        yield filled(template, lambda each: cell(_text(each, index, problem, performance)))
 
     def summary(self, *, lists_failures: bool) -> Iterator[str]:
         # With one problem, the line would only be said twice.
-        if self._failures and lists_failures and self._counts.total() > 1:
+        if self._failures and lists_failures and self.count > 1:
             more = self.failure_count - len(self._failures)
             yield f"Did not pass{f' (and {more} more)' if more else ''}:"
             yield from (f"  {line}" for line in self._failures)
         if self._milliseconds:
             yield "total perf: min(ms):{:g} avg(ms):{:g}".format(*self._milliseconds)
         counts = [f"{name}:{self._counts[name]}" for name in (*_COUNTED, "listed")]
-        yield " ".join([f"tests:{self._counts.total()}", *counts])
+        yield " ".join([f"tests:{self.count}", *counts])
 
 
 def _template(problem: Problem) -> str:
@@ -67,6 +72,11 @@ def _template(problem: Problem) -> str:
     return (
         f"perf,%engine%,%impl%,%name%,{middle},{_FIGURES}" if middle else problem.settings.template
     )
+
+
+def _quoted(text: str) -> str:
+    """A comma in a problem's name must not shift the columns of the templates that are ours."""
+    return '"{}"'.format(text.replace('"', '""')) if "," in text else text
 
 
 def _text(field: Field, index: int, problem: Problem, performance: Performance) -> str:
@@ -83,6 +93,8 @@ def _text(field: Field, index: int, problem: Problem, performance: Performance) 
         "idx": str(index),
         "attr": " ".join(each for each in problem.options() if each.startswith("--attr-")),
     }
+    if problem.get("dir") == "FWD_B" and "bia-dt" in problem.choices:
+        known["bia_dt"] = problem["bia-dt"] or "f32"
     if field.name in known:
         return known[field.name]
     # Drivers call their source's type and tag by one name or the other.

@@ -29,14 +29,16 @@ class Selection:
         """Read its options, which hold wherever they stand, and return the other words."""
         others = []
         for word in words:
-            name, _, value = word.partition("=")
+            name, has_value, value = word.lower().partition("=")
             try:
+                if name in ("--sample", "--seed", "--exclude") and not has_value:
+                    raise InvalidArgument(f"it needs a value, with no spaces: {name}=VALUE.")
                 if name == "--sample":
                     self.sample = values.positive(value)
                 elif name == "--seed":
                     self.seed = values.natural(value)
                 elif name == "--exclude":
-                    self.exclude += _features(value)
+                    self.exclude += _features(value) if value else ()
                 else:
                     others.append(word)
             except InvalidArgument as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import io
+import re
 import sys
 from collections.abc import Iterator
 from typing import IO
@@ -17,6 +18,8 @@ DAMAGED = "\ufffd"
 """Stands for bytes that are no text, and for the rest of a line that is too long."""
 
 _CHUNK_BYTES = 1 << 16
+_LONE_ZERO = re.compile(rb"\0(?<!\0\0)(?!\0)")
+_GZIP_MARK = b"\x1f\x8b"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),  # It starts with UTF-16's mark, so it comes first.
     (codecs.BOM_UTF32_BE, "utf-32-be"),
@@ -39,27 +42,32 @@ def _encoding(start: bytes) -> str:
 def _texts(file: IO[bytes]) -> Iterator[str]:
     """The file in pieces, with "\\n" for every kind of line end."""
     chunk = file.read(4)
-    decoder = codecs.getincrementaldecoder(_encoding(chunk))("replace")
+    if chunk.startswith(_GZIP_MARK):
+        raise OSError("it is compressed: pipe it in through `gzip -dc`")
+    encoding = _encoding(chunk)
+    decoder = codecs.getincrementaldecoder(encoding)("replace")
     newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
     read = getattr(file, "read1", file.read)  # A pipe's lines are wanted as they come.
     while chunk:
-        yield newlines.decode(chunk)
+        # PowerShell's >> appends UTF-16 to a file of any encoding. Without its zeros it is ASCII.
+        yield newlines.decode(_LONE_ZERO.sub(b"", chunk) if encoding == "utf-8" else chunk)
         chunk = read(_CHUNK_BYTES)
     yield newlines.decode(b"", final=True)
 
 
-def _bounded(line: str) -> str:
-    return line if len(line) <= LONGEST_LINE else line[:LONGEST_LINE] + DAMAGED
-
-
 def _lines(file: IO[bytes]) -> Iterator[str]:
-    unfinished = ""
+    """A line that is too long is given at once: it may have no end."""
+    unfinished: str | None = ""
     for text in _texts(file):
         first, *others = text.split("\n")
-        if len(unfinished) <= LONGEST_LINE:
-            unfinished = _bounded(unfinished + first)
+        if unfinished is not None:
+            unfinished += first
+            if len(unfinished) > LONGEST_LINE:
+                yield unfinished[:LONGEST_LINE] + DAMAGED
+                unfinished = None
         for line in others:
-            yield unfinished
+            if unfinished is not None:
+                yield unfinished
             unfinished = line
     if unfinished:
         yield unfinished

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 
-def console() -> Console:
+def console(*, stderr: bool = False) -> Console:
     # Paths and the user's own text are printed, and must not be taken for markup.
-    return Console(markup=False, emoji=False, highlight=False)
+    return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
 
 
 def table(*headers: str, numeric: Sequence[str] = ()) -> Table:

@@ -18,13 +18,13 @@ def _build(problem: Problem) -> Case:
         problem.each(name, 3 if len(problem[name]) == 3 else 2) for name in ("sdt", "stag")
     )
     *strides, dst_strides = problem.strides(4 if len(problem["strides"]) == 4 else 3)
-    # Comparisons need ties, and so few values.
-    left = (
-        fills.SMALL if algorithm in ("ge", "gt", "le", "lt", "eq", "ne") else fills.steps(12, 0.25)
-    )
+    left, right = fills.steps(12, 0.25), fills.nonzero(4)
+    if algorithm in ("ge", "gt", "le", "lt", "eq", "ne"):
+        # Each value on the right needs ties, and greater and lesser ones, even if it is alone.
+        left, right = fills.steps(3), fills.nonzero(2)
     inputs = {
         "src": Operand(shapes[0], types[0], tags[0], strides[0], left),
-        "src1": Operand(shapes[1], types[1], tags[1], strides[1], fills.nonzero(4)),
+        "src1": Operand(shapes[1], types[1], tags[1], strides[1], right),
     }
     if algorithm == "select":
         inputs["condition"] = Operand(

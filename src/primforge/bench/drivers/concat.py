@@ -20,10 +20,11 @@ def _build(problem: Problem) -> Case:
         for number, shape in enumerate(shapes)
     }
     joined = tuple(
-        sum(sizes) if number == axis else sizes[0]
+        sum(sizes) if axis in (number, number - len(shapes[0])) else sizes[0]
         for number, sizes in enumerate(zip(*shapes, strict=True))
     )
-    dst = Operand(joined, problem["ddt"], problem["dtag"], strides[-1])
+    dtype = options.result_type(problem["ddt"], problem["dtag"], types[0])
+    dst = Operand(joined, dtype, problem["dtag"], strides[-1])
     return Case(pf.Concat, reference.concat, inputs, dst, {"axis": axis})
 
 
@@ -31,7 +32,7 @@ DRIVER = Driver(
     "concat",
     (
         options.dtypes("sdt"),
-        options.dtype("ddt"),
+        options.DEDUCED_TYPE,
         options.tags("stag", "abx"),
         options.tag("dtag", "undef"),
         options.STRIDES,

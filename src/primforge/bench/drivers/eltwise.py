@@ -11,10 +11,8 @@ from primforge.bench.syntax.options import Option
 
 
 def _parameters(problem: Problem) -> dict[str, object]:
+    """As in oneDNN, one that the algorithm does not use is ignored."""
     algorithm, used = problem["alg"], attributes.parameter_count(problem["alg"])
-    for name in ("alpha", "beta")[used:]:
-        if problem[name]:
-            raise Meaningless(f"{algorithm} has no {name}")
     if algorithm.startswith("clip") and problem["alpha"] > problem["beta"]:
         raise Meaningless("the lower bound alpha is above the upper bound beta")
     if algorithm == "soft_relu" and not problem["alpha"]:

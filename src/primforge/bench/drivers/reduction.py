@@ -17,7 +17,7 @@ def _fill(problem: Problem, length: int) -> fills.Fill:
     algorithm, room = problem["alg"], fills.resolution(problem["ddt"])
     if algorithm == "mul":
         return fills.factors(length)
-    if algorithm in ("max", "min"):
+    if algorithm in ("max", "min") or (algorithm.startswith("norm") and problem["p"] == math.inf):
         return fills.varied(min(room, 32))
     if algorithm == "mean":
         return fills.steps(32)

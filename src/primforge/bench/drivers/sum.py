@@ -20,7 +20,8 @@ def _build(problem: Problem) -> Case:
         for number, dtype in enumerate(problem["sdt"])
     }
     scales = list(problem.each("scales", count))
-    dst = Operand(problem.shape, problem["ddt"], problem["dtag"], strides[-1])
+    dtype = options.result_type(problem["ddt"], problem["dtag"], problem["sdt"][0])
+    dst = Operand(problem.shape, dtype, problem["dtag"], strides[-1])
     return Case(
         pf.Sum, reference.sum, inputs, dst, {} if set(scales) == {1} else {"scales": scales}
     )
@@ -30,7 +31,7 @@ DRIVER = Driver(
     "sum",
     (
         options.dtypes("sdt", "f32:f32"),
-        options.dtype("ddt"),
+        options.DEDUCED_TYPE,
         options.tags("stag", "abx"),
         options.tag("dtag", "undef"),
         options.STRIDES,

@@ -47,8 +47,14 @@ def tags(name: str, default: str) -> Option:
     return Option(name, values.several(values.tag), default)
 
 
-AXIS = Option("axis", values.natural, "1")
+def result_type(given: str | None, layout: str, first_source: str) -> str:
+    """Of `DEDUCED_TYPE`. Without a tag oneDNN deduces the whole result, its type too."""
+    return given or (first_source if layout == "undef" else "f32")
+
+
+AXIS = Option("axis", values.integer, "1")
 BIAS_TYPE = Option("bia-dt", values.optional_dtype, "undef")
+DEDUCED_TYPE = Option("ddt", values.optional_dtype, "undef")
 INPLACE = Option("inplace", values.truth, "false")
 MINIBATCH = Option("mb", values.natural, "0")
 STRIDES = Option("strides", values.several(values.strides))

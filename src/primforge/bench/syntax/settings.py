@@ -10,6 +10,11 @@ from typing import Any
 from primforge.bench.syntax import templates, values
 from primforge.core.errors import unknown_name
 
+_REPRODUCED = (
+    *("mode", "engine", "max-ms-per-prb", "fix-times-per-prb"),
+    *("mem-check", "cold-cache", "buffer-prefix"),
+)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -37,10 +42,14 @@ class Settings:
 
     def words(self) -> list[str]:
         """Those that a problem needs to be run in the same way again."""
-        needed = {"mode": self.mode != "C", "engine": self.engine != "cpu"}
-        return [
-            f"--{name}={getattr(self, name)}" for name in needed if needed[name] or self.canonical
-        ]
+        usual, words = Settings(), []
+        for name in _REPRODUCED:
+            field = SETTERS[name][0]
+            value = getattr(self, field)
+            if value != getattr(usual, field) or (self.canonical and name in ("mode", "engine")):
+                text = f"{value:g}" if isinstance(value, float) else str(value)
+                words.append(f"--{name}={text.lower() if isinstance(value, bool) else text}")
+        return words
 
 
 def engine(text: str) -> str:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from primforge.core.errors import unknown_name
+from primforge.core.errors import InvalidArgument, unknown_name
+from primforge.core.foreign import shown
 
 MEASURES = (
     *("time", "flops", "bw", "ops", "ibytes", "obytes", "iobytes"),
@@ -32,6 +33,13 @@ def filled(template: str, text_of: Callable[[Field], str]) -> str:
 
 
 def checked(template: str) -> str:
+    if "%" not in template and template.lower() not in ("def", "csv"):
+        raise unknown_name("a template without a %field%", template, ("def", "csv"))
+    if malformed := re.search(r"%[-+@\w]+%", _FIELD.sub(" ", template)):
+        raise InvalidArgument(
+            f"{shown(malformed[0])} is no field. Write one of - 0 + if you like, then one of K M G "
+            "if you like, and then the name, as in %-Gflops%."
+        )
     for *_, name in _FIELD.findall(template):
         if name not in MEASURES + _DESCRIPTIONS:
             raise unknown_name("a field", name, MEASURES + _DESCRIPTIONS)

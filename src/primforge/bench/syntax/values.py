@@ -38,7 +38,7 @@ def positive(text: str) -> int:
 
 def real(text: str) -> float:
     try:
-        value = float(text)
+        value = float(re.sub(r"(?<=[0-9.])[fF]$", "", text))  # As it is written in C.
     except ValueError:
         value = math.nan
     if math.isnan(value):
