@@ -1,5 +1,6 @@
 """`primforge replay`, on logs of oneDNN's releases, on ours, and on what becomes of both."""
 
+import gzip
 import io
 import os
 import random
@@ -233,6 +234,8 @@ def test_a_custom_post_op_is_left_out(replay, capsys):
     ("wrong", "nearest"),
     [
         (COPY.replace("reorder", "reoder"), "reorder"),
+        (COPY.replace("exec", "exce"), "exec"),
+        (COPY.replace("exec", "execc"), "exec"),
         (COPY.replace("dst:f32", "dst:fp32"), "f32"),
         (COPY.replace("blocked", "bloked"), "blocked"),
         (COPY.replace(",,,", ",attr-scale:src0:0,,"), "attr-scales"),
@@ -259,6 +262,7 @@ SAVED = {
         for mark in ("\ufeff", "")
         if mark or "32" not in encoding
     },
+    "UTF-16 after UTF-8": LOG[:200].encode() + LOG[200:].replace("\n", "\r\n").encode("utf-16-le"),
     "tabs for spaces": LOG.replace(" ", "\t").replace("\n", "\t\n\t"),
     "tabs for commas": LOG.replace(",", "\t"),
     "spreadsheet": re.sub("[^,\n]+", r'"\g<0>"', LOG).replace("\n", ",,,\n"),
@@ -313,6 +317,33 @@ def test_the_log_is_never_overwritten(replay, tmp_path):
     assert status == 2
     assert "which is the log" in error
     assert (tmp_path / "log").read_text() == LOG
+    (tmp_path / "other").write_text(LOG)
+    status, _, error = replay(LOG, "--emit", "other", "log")
+    assert (status, (tmp_path / "other").read_text()) == (2, LOG)
+    assert "which holds a log" in error
+
+
+def test_an_earlier_batch_file_is_overwritten(replay, tmp_path):
+    (tmp_path / "batch").write_text(BATCH * 2)
+    assert replay(LOG, "log", "--emit", "batch")[0] == 0
+    assert (tmp_path / "batch").read_text() == BATCH
+
+
+def test_a_parameter_that_an_algorithm_does_not_use_is_ignored(replay):
+    status, printed, _ = replay(RELU.replace("relu alpha:0 beta:0", "tanh alpha:1 beta:1") + ",1")
+    assert status == 0
+    assert "total of 1 problem" in printed
+
+
+def test_a_size_below_zero_is_not_taken_for_an_option():
+    [reason] = tally(COPY.replace("24x40", "-24x40") + ",1").left_out
+    assert "none can be below 0" in reason
+
+
+def test_gpu_names_an_engine_as_it_does_in_bench(replay, device):
+    status, printed, _ = replay(LOG, "log", "--engine=GPU")
+    assert status == 0
+    assert re.search("on (cuda|opencl):0", printed)
 
 
 @pytest.mark.parametrize("arguments", [["-", "--emit"], ["--emit"]])
@@ -331,6 +362,7 @@ def test_a_log_may_come_from_standard_input(arguments, replay, monkeypatch):
         ("", ["."], "'.' cannot be read"),
         ("", ["log"], "ONEDNN_VERBOSE=1"),
         (LOG.replace(",exec,", ",create:cache_hit,"), ["log"], "ONEDNN_VERBOSE=1"),
+        (gzip.compress(LOG.encode(), mtime=0), ["log"], "it is compressed"),
         (LOG, ["log", "--emit", "absent/batch"], "cannot be written"),
         (LOG, ["log", "--engine", "opnecl"], "opencl"),
     ],

@@ -39,11 +39,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="-",
         metavar="FILE",
-        help="run nothing, and write a batch file for `primforge bench` or benchdnn "
+        help="run nothing, and write a batch file for `primforge bench` "
         "(without FILE, to standard output)",
     )
     parser.add_argument(
-        "--engine", default="cpu", help="cpu (the default), cuda or opencl, perhaps with :NUMBER"
+        "--engine", default="cpu", help="cpu (the default), gpu, cuda or opencl, perhaps with :N"
     )
     parser.add_argument(
         "--max-ms-per-prb",
@@ -80,12 +80,22 @@ def _batch_lines(tally: Tally) -> Iterator[str]:
         yield f"{driver} --reset --allow-enum-tags-only=0 {' '.join(words)}\n"
 
 
+def _holds_a_log(path: str) -> bool:
+    from primforge.bench.logs.records import executions
+
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    return next(executions(read_lines(path)), None) is not None
+
+
 def _emit(tally: Tally, log: str, target: str) -> None:
     if target == "-":
         sys.stdout.writelines(_batch_lines(tally))
         return
     if log != "-" and os.path.exists(target) and os.path.samefile(log, target):
         raise pf.InvalidArgument(f"--emit is {target!r}, which is the log. Name another file.")
+    if _holds_a_log(target):  # As after `--emit first.log second.log`.
+        raise pf.InvalidArgument(f"--emit is {target!r}, which holds a log. Name another file.")
     try:
         with open(target, "w", encoding="utf-8") as file:
             file.writelines(_batch_lines(tally))
@@ -154,10 +164,13 @@ def _report_the_rest(tally: Tally, name: str, file: TextIO) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from primforge.bench.logs.tally import tally_of
+    from primforge.bench.syntax import settings
+    from primforge.bench.trials import engine_named
 
     log, target = _files(options)
     name = "<stdin>" if log == "-" else log
-    engine = str(pf.Engine(options.engine))  # A missing one should not wait for a long log.
+    # A missing one should not wait for a long log.
+    engine = str(engine_named(settings.engine(options.engine)))
     tally = tally_of(read_lines(log))
     if not tally.problems and not tally.left_out:
         raise pf.InvalidArgument(

@@ -45,6 +45,8 @@ class Command(NamedTuple):
 
 def _shapes(problem: Problem, least: int, most: int | None = None) -> list[str]:
     shapes = [sizes(each, "a shape") for each in problem.sizes.split(":")]
+    if "-" in problem.sizes:  # On a command line it would be an option.
+        raise InvalidArgument(f"the sizes are {shown(problem.sizes)}: none can be below 0.")
     if len(shapes) < least:
         raise InvalidArgument(
             f"the sizes are {shown(problem.sizes)}: {problem.kind} needs {least} shapes."

@@ -11,12 +11,16 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+EVENTS = ("exec", "create", "info", "error", "warn")
+
 _MARKER = re.compile(r"""(?:onednn|dnnl|mkldnn)_verbose["']? *([,;\t])""")
 # A version, a timestamp and a component may come before the event. Each came with some release.
 _HEAD = re.compile(
-    r"(?:[^,]*,){0,8}?(?:(primitive|graph|ukernel),)?((?:exec|create|info|error|warn)[^,]*),?",
+    r"(?:[^,]*,){0,8}?(?:(primitive|graph|ukernel),)?"
+    rf"((?:{'|'.join(EVENTS)})(?![a-z])[^,]*),?",
     re.IGNORECASE,
 )
+_BEFORE_AN_ENGINE = re.compile(r"(?:[^,]*,){0,4}?([^,]*),[cg]pu[^,]*,(?:[^,]*,){7}", re.IGNORECASE)
 _TIME = re.compile(r"(\d+(?:[.,]\d*)?(?:e[-+]?\d+)?)(?![\w.])", re.IGNORECASE | re.ASCII)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[a-zA-Z]")
 _PADDING = " \t\"'"
@@ -38,6 +42,13 @@ class Fragment(NamedTuple):
     line: int
     ends_a_run: bool
     """Then its program was stopped while it wrote, and nothing is wrong with the log."""
+
+
+class UnknownEvent(NamedTuple):
+    """A record with the fields of an execution, under a name that is none of `EVENTS`."""
+
+    line: int
+    event: str
 
 
 def _records(line: str) -> Iterator[str]:
@@ -62,12 +73,14 @@ def _execution(number: int, component: str, text: str) -> Execution | None:
     return Execution(number, component, tuple(fields), milliseconds)
 
 
-def executions(lines: Iterable[tuple[int, str]]) -> Iterator[Execution | Fragment]:
+def executions(lines: Iterable[tuple[int, str]]) -> Iterator[Execution | Fragment | UnknownEvent]:
     """In the log's order. Records of creation, dispatch and errors are passed over."""
     cut = None
     for number, line in lines:
         for record in _records(line):
             if not (head := _HEAD.match(record)):
+                if unknown := _BEFORE_AN_ENGINE.match(record):
+                    yield UnknownEvent(number, unknown[1])
                 continue
             component, event = (head[1] or "primitive").lower(), head[2].lower()
             if cut is not None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from primforge.bench.logs.commands import Command, command_of
-from primforge.bench.logs.records import Execution, Fragment, executions
-from primforge.core.errors import Error, Unsupported
+from primforge.bench.logs.records import EVENTS, Execution, UnknownEvent, executions
+from primforge.core.errors import Error, Unsupported, unknown_name
 
 Key = TypeVar("Key")
 
@@ -65,11 +65,14 @@ class Tally:
 def tally_of(lines: Iterable[tuple[int, str]]) -> Tally:
     tally, known = Tally(), dict[tuple[str, ...], Total]()
     for record in executions(lines):
-        if not isinstance(record, Fragment):
+        if isinstance(record, Execution):
             key = record.fields if record.component == "primitive" else (record.component,)
             if key not in known:
                 known[key] = tally.total_for(record)
             known[key].add(1, record.milliseconds)
+        elif isinstance(record, UnknownEvent):
+            reason = unknown_name("the event", record.event, EVENTS)
+            tally.leave_out(str(reason), Total(record.line, 1))
         elif record.ends_a_run:
             tally.cut_lines.append(record.line)
         else:
