@@ -273,6 +273,7 @@ SAVED = {
     ),
     "a spoilt timestamp": LOG.replace("v1,primitive", "v1,n/a,primitive"),
     "other output": b"caf\xe9 \xff\n" + LOG.replace("\n", "\nloss, 0.5\n 45%|##|").encode(),
+    "debugging lines": f"onednn_verbose,v1,cpu,debuginfo,{'cache,' * 9}\n{LOG}",
     "colours": LOG.replace("exec", "\x1b[1mexec\x1b[0m").replace("\n", "\x1b[0m\n"),
     "a container's log": "".join(f'{{"log":"{line}\\n","n":1}}\n' for line in LOG.splitlines()),
     "lines run together": LOG.replace("\n", ""),

@@ -20,7 +20,9 @@ _HEAD = re.compile(
     rf"((?:{'|'.join(EVENTS)})(?![a-z])[^,]*),?",
     re.IGNORECASE,
 )
-_BEFORE_AN_ENGINE = re.compile(r"(?:[^,]*,){0,4}?([^,]*),[cg]pu[^,]*,(?:[^,]*,){7}", re.IGNORECASE)
+_BEFORE_AN_ENGINE = re.compile(
+    r"(?:[^,]*,){0,3}?primitive,([^,]*),[cg]pu[^,]*,(?:[^,]*,){7}", re.IGNORECASE
+)
 _TIME = re.compile(r"(\d+(?:[.,]\d*)?(?:e[-+]?\d+)?)(?![\w.])", re.IGNORECASE | re.ASCII)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[a-zA-Z]")
 _PADDING = " \t\"'"
