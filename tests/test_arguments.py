@@ -32,6 +32,8 @@ def test_the_fuzz_covers_every_public_primitive():
         for name, each in public.items()
         if inspect.isfunction(each) and "options" in inspect.signature(each).parameters
     }
+    # It is a reorder, and test_quantize.py spoils the parameters that it adds.
+    functions, classes = functions - {"quantize"}, classes - {pf.Quantize}
     assert (functions, classes) == (set(PRIMITIVES), set(map(class_of, PRIMITIVES)))
 
 

@@ -102,6 +102,18 @@ def test_an_error_planted_in_one_element_fails_the_check(driver, position, after
     assert run.out.startswith(f"[DST][{planted[0]}] got:")
 
 
+@pytest.mark.parametrize("scales", ["mx:e8m0:1x32", "dynamic_fp:f8_e4m3:1x16"])
+def test_computed_scales_are_checked(scales, after_each_call):
+    line = f"--matmul --dt=bf16:f4_e2m1:f8_e4m3 --attr-scales=dst:{scales} 5x40:40x64"
+    assert bench(line).statuses == ["PASSED"]
+
+    def spoil(out):
+        out["scale"].numpy().view(np.uint8)[3, 1] += 1
+
+    after_each_call(spoil)
+    assert bench(line).out.startswith("[SCALE][3:1] got:")
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -307,7 +319,11 @@ def test_a_post_ops_parameters_default_to_zero_and_its_scale_multiplies():
         ("--eltwise --dir=BWD_D 2", "UNIMPLEMENTED", "backward"),
         ("--matmul --encoding=:packed+0.5: 2x2:2x2", "UNIMPLEMENTED", "packed"),
         ("--matmul --grouped=0:2:1+1 2x2:2x2x2", "UNIMPLEMENTED", "grouped"),
-        ("--matmul --attr-scales=dst:mx:e8m0:1x32 2x2:2x32", "UNIMPLEMENTED", "mx"),
+        (
+            "--matmul --attr-scales=src:mx:e8m0:1x32 2x32:32x2",
+            "INVALID_ARGUMENTS",
+            "only the scale",
+        ),
         ("--mode=P --cold-cache=all --sum 2", "UNIMPLEMENTED", "--cold-cache"),
         ("--matmul 4x5:6x7", "INVALID_ARGUMENTS", "src is (4, 5)"),
         ("--matmul --attr-scales=wei:3:f32:3x1 4x4:4x4", "INVALID_ARGUMENTS", "divide"),

@@ -71,6 +71,16 @@ def test_a_schedule_compiles_and_keeps_its_values_in_registers(compiling, name):
     assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
 
 
+def test_random_numbers_and_computed_scales_compile(compiling):
+    on = {"engine": engines.engine_of(compiling), "rounding": pf.Stochastic(of(dtype="u64"))}
+    dropout = pf.Dropout(of(), of(dtype="u64"), of(dtype="s64"))
+    pf.Softmax(of(64, 1000), dtype="bf16", dropout=dropout, save=True, **on)
+    pf.LayerNorm(of(64, 768), dtype="u8", dst_scale=pf.Dynamic(-1, symmetric=False), **on)
+    pf.Quantize(of(64, 768), "f4_e2m1", 32, scale_dtype="e8m0", **on)
+    assert len(compiling.texts) >= 4
+    assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
+
+
 def test_every_type_converts(compiling):
     engine = engines.engine_of(compiling)
     for source, result in zip(EVERY_TYPE, np.roll(EVERY_TYPE, 7).tolist(), strict=True):

@@ -8,6 +8,7 @@ import re
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
 
 import primforge as pf
@@ -164,6 +165,17 @@ def test_a_line_of_ours_gives_its_command_which_runs(name, replay, capsys):
     status, printed, _ = replay(log)
     assert status == 0
     assert ("# approximate: " in printed) == name.startswith(("sparse", "scale before"))
+
+
+def test_computed_scales_replay(replay, capsys):
+    with verbose("all"):
+        pf.quantize(np.ones(64, "f"), "f8_e4m3", 32, scale_dtype="e8m0")
+        pf.quantize(np.ones((3, 4, 64), "f"), "u8", symmetric=False)
+    status, printed, _ = replay(capsys.readouterr().out)
+    assert status == 0
+    assert "--attr-scales=dst:mx:e8m0:1x32 64" in printed
+    assert "--attr-scales=dst:dynamic_fp:f32:3x4x64 3x4x64" in printed
+    assert printed.count("# approximate: ") == 1
 
 
 def test_the_log_of_the_demo_replays_with_nothing_left_out(replay, capsys, monkeypatch):

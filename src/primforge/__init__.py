@@ -11,6 +11,7 @@ from primforge.api.classes import (
     InnerProduct,
     LayerNorm,
     Matmul,
+    Quantize,
     Reduction,
     Reorder,
     Softmax,
@@ -25,11 +26,13 @@ from primforge.api.functions import (
     inner_product,
     layer_norm,
     matmul,
+    quantize,
     reduction,
     reorder,
     softmax,
     sum,
 )
+from primforge.api.quantizing import Dynamic
 from primforge.api.randomness import Dropout, Stochastic
 from primforge.api.tensor import Tensor, asarray
 from primforge.api.threads import get_num_threads, set_num_threads
@@ -49,6 +52,7 @@ __all__ = [
     "Concat",
     "Desc",
     "Dropout",
+    "Dynamic",
     "Eltwise",
     "Engine",
     "EngineUnavailable",
@@ -58,6 +62,7 @@ __all__ = [
     "LayerNorm",
     "Matmul",
     "OutOfMemory",
+    "Quantize",
     "Record",
     "Reduction",
     "Reorder",
@@ -78,6 +83,7 @@ __all__ = [
     "math",
     "matmul",
     "post",
+    "quantize",
     "reduction",
     "reorder",
     "set_num_threads",

@@ -360,6 +360,8 @@ def _keywords(arguments):
     for name, kind in (("dropout", pf.Dropout), ("rounding", pf.Stochastic)):
         if name in keywords:
             keywords[name] = kind(**vars(keywords[name]))
+    if isinstance(keywords.get("dst_scale"), reference.Dynamic):
+        keywords["dst_scale"] = pf.Dynamic(**vars(keywords["dst_scale"]))
     if isinstance(keywords.get("layout"), Blocked):
         keywords["layout"] = keywords["layout"].tag
     return keywords
@@ -411,6 +413,9 @@ def _run(call, placed, expected):
         result = getattr(pf, call.name)(**_keywords(given))
     else:
         result = _run_as_class(call, placed)
+    for name, wanted in expected.computed.items():
+        assert_matches(getattr(result, name), wanted)
+    result = result.dst if expected.computed else result
     if out := placed.get("out"):
         assert result is out.argument
         out.fetch()
@@ -421,6 +426,12 @@ def _run(call, placed, expected):
     if isinstance(layout := call.arguments.get("layout"), Blocked):
         return _read_laid_out(result, layout, expected)
     return np.asarray(result)
+
+
+def expected_of(call, place=lambda _, operand: Placed(operand).values):
+    arguments = substitute(call.arguments, "", place)
+    arguments.pop("layout", None)
+    return getattr(reference, call.name)(**arguments)
 
 
 def check(call, thread_counts=()):
@@ -434,10 +445,7 @@ def check(call, thread_counts=()):
             placed[name].move_to(ENGINE)
         return placed[name].values
 
-    arguments = substitute(call.arguments, "", place)
-    arguments.pop("layout", None)
-    expected = getattr(reference, call.name)(**arguments)
-    results = []
+    expected, results = expected_of(call, place), []
     with call.configuration.selected():
         for count in thread_counts or [pf.get_num_threads()]:
             with threads(count):

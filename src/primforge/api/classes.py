@@ -8,7 +8,8 @@ from typing import Any, Unpack
 
 from primforge.api.operations import OPERATIONS
 from primforge.api.primitive import Primitive
-from primforge.api.request import Options, OptionsButSave, listed_sources, present
+from primforge.api.quantizing import Dynamic, as_a_reorder
+from primforge.api.request import Options, OptionsButDtype, OptionsButSave, listed_sources, present
 from primforge.api.sparse_interchange import is_sparse
 from primforge.api.sparse_primitive import Front, SparsePrimitive, make_front, restore_front
 
@@ -18,6 +19,24 @@ class Reorder(Primitive):
 
     def __init__(self, src: object, **options: Unpack[Options]) -> None:
         super().__init__(OPERATIONS["reorder"], (), {"src": src}, options)
+
+
+class Quantize(Reorder):
+    """`quantize` as a primitive."""
+
+    def __init__(
+        self,
+        src: object,
+        dtype: object,
+        group: int | Sequence[int] | None = None,
+        *,
+        symmetric: bool = True,
+        scale_dtype: object = "f32",
+        **options: Unpack[OptionsButDtype],
+    ) -> None:
+        scale = Dynamic(group, symmetric=symmetric, scale_dtype=scale_dtype)
+        with as_a_reorder(dtype, scale, options) as keywords:
+            super().__init__(src, **keywords)
 
 
 class _Product(Primitive):

@@ -18,6 +18,7 @@ from primforge.api.engines import parts_of
 from primforge.api.interchange import exporter, ingest, is_contiguous, is_literal
 from primforge.api.memory import Memory, address_of, allocate, borrow, flattened, view_of
 from primforge.api.placement import home_of
+from primforge.api.request import by_field
 from primforge.api.resolve import Placed
 from primforge.api.tensor import wrap
 from primforge.api.transfers import compacted, download_into, has_gaps, to_read, uploaded
@@ -267,5 +268,5 @@ def bind(
     if not call.uses_host:
         return call.bound()
     result = call.result
-    outs = vars(result) if isinstance(result, Record) else {"dst": result}
+    outs = by_field(vars(result) if isinstance(result, Record) else result)
     return functools.partial(caller.run, values, outs, *where)

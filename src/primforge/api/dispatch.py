@@ -147,6 +147,7 @@ class Caller:
     ) -> None:
         self.request, self.backend, self.constants = request, backend, constants or {}
         self.names = [name for name in request.names if name not in self.constants]
+        self._gives_record = request.save or request.scaling is not None
         self._constant_arrays = [memory.array for memory in self.constants.values()]
         # The cache outlives a primitive, and must not keep its constants alive.
         self._token = object()
@@ -167,7 +168,9 @@ class Caller:
         return None
 
     def packaged(self, results: dict[str, Any]) -> Any:
-        return Record(**results) if self.request.save else results["dst"]
+        if self.request.scaling:
+            return Record(**results | {"zero_point": results.get("zero_point")})
+        return Record(**results) if self._gives_record else results["dst"]
 
     def default_exporter(self) -> Callable[[Memory], object]:
         return exporter(None)
@@ -219,7 +222,7 @@ class Caller:
         written = [buffer_of(field) for field in (*outs, *(result.field for result in fresh))]
         order = [*self.names, *written[: len(outs)], *self.constants, *written[len(outs) :]]
         small = None
-        if not request.save and fresh and fresh[0].nbytes <= _LARGEST_UNALIGNED_RESULT:
+        if not self._gives_record and fresh and fresh[0].nbytes <= _LARGEST_UNALIGNED_RESULT:
             dtype, layout = fresh[0].placed
             if (
                 dtype.bits >= 8
@@ -277,7 +280,7 @@ class Caller:
         if outs:
             if overlapped := self._overlapped_arrays(prepared, arrays):
                 prepared = self._look_further(frozen, everything, arrays, outs, overlapped)
-            if not self.request.save:
+            if not self._gives_record:
                 return [prepared.program, everything[-1], *arrays, *self._constant_arrays]
         elif prepared.small and values and type(values[0]) is np.ndarray:
             result = np.empty(*prepared.small)

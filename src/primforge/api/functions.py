@@ -9,7 +9,8 @@ from numpy import ndarray
 
 from primforge.api.dispatch import call
 from primforge.api.operations import OPERATIONS
-from primforge.api.request import Options, OptionsButSave, listed_sources, present
+from primforge.api.quantizing import Dynamic, as_a_reorder
+from primforge.api.request import Options, OptionsButDtype, OptionsButSave, listed_sources, present
 from primforge.api.sparse_interchange import is_sparse
 from primforge.api.sparse_product import sparse_call
 from primforge.api.tensor import Tensor
@@ -21,6 +22,21 @@ _DENSE = frozenset((ndarray, Tensor))
 def reorder(src: object, **options: Unpack[Options]) -> Any:
     """The values of `src` in another `dtype` or `layout`."""
     return call(OPERATIONS["reorder"], (), {"src": src}, options)
+
+
+def quantize(
+    src: object,
+    dtype: object,
+    group: int | Sequence[int] | None = None,
+    *,
+    symmetric: bool = True,
+    scale_dtype: object = "f32",
+    **options: Unpack[OptionsButDtype],
+) -> Any:
+    """`src` in `dtype`, as `.dst` with a `.scale` and a `.zero_point` for each block of `group`."""
+    scale = Dynamic(group, symmetric=symmetric, scale_dtype=scale_dtype)
+    with as_a_reorder(dtype, scale, options) as keywords:
+        return reorder(src, **keywords)
 
 
 def matmul(src: object, weights: object, bias: object = None, **options: Unpack[Options]) -> Any:

@@ -232,7 +232,7 @@ class Primitive:
             name_the_operation(error, definition.request.operation)
         if any(map(needs_copy, [*values, *outs.values()])):
             result = arguments[1]
-            outs = vars(result) if isinstance(result, Record) else {"dst": result}
+            outs = by_field(vars(result) if isinstance(result, Record) else result)
             return functools.partial(definition.run, values, outs, None, scratchpad)
         arrays = map(pinned_view, arguments[2:])
         return functools.partial(definition.launch, *arguments[:2], *arrays)
@@ -293,6 +293,7 @@ class Primitive:
             "layouts": {field: given for field, given, _ in request.layouts},
             "save": request.save,
             "permissions": request.permissions,
+            "scaling": request.scaling and tuple(request.scaling),
             "library": definition.library,
             "engine": None if self._engine is None else str(Engine(self._engine)),
         }

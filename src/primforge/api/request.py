@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
+from primforge.api.quantizing import Dynamic
 from primforge.api.randomness import Dropout, Stochastic, random_tensors
 from primforge.api.stored_steps import stored_post_op
 from primforge.core import checks
@@ -13,6 +14,7 @@ from primforge.core.dtypes import DType, parse_dtype
 from primforge.core.errors import InvalidArgument, Unsupported, unknown_name, unpickling
 from primforge.core.foreign import plain_list, plain_text, reason, shown
 from primforge.maths.post_ops import PostOp
+from primforge.ops.dynamic_scales import Scaling, scaling_of
 from primforge.ops.operation import Operation
 
 MAX_POST_OPS = 64
@@ -26,10 +28,9 @@ _PERMISSIONS = {
 }
 
 
-class OptionsButSave(TypedDict, total=False):
-    """The keywords that every function and class takes."""
+class _Common(TypedDict, total=False):
+    """The keywords that every function and class takes, but for those that some name."""
 
-    dtype: object
     layout: str | Desc | Mapping[str, str | Desc] | None
     out: object
     post_ops: Sequence[Step] | None
@@ -50,8 +51,16 @@ class OptionsButSave(TypedDict, total=False):
     scratchpad: object
 
 
-class Options(OptionsButSave, total=False):
+class OptionsButSave(_Common, total=False):
+    dtype: object
+
+
+class OptionsButDtype(_Common, total=False):
     save: bool
+
+
+class Options(OptionsButSave, OptionsButDtype):
+    pass
 
 
 class Step:
@@ -115,6 +124,8 @@ class Request(NamedTuple):
     """The results come as a record, with what a backward pass can use."""
     permissions: tuple[tuple[str, str], ...] = ()
     """`fpmath` and `accumulation`, unless they are "strict"."""
+    scaling: Scaling | None = None
+    """How the call computes its result's scales, if it does."""
 
 
 def by_field(given: Any, argument: str = "out") -> dict[str, Any]:
@@ -207,6 +218,20 @@ def _quantization(operation: Operation, keyword: str, value: Any, tensors: dict[
     return True
 
 
+def _scaling(keyword: str, given: Dynamic, options: Mapping[str, Any]) -> Scaling:
+    if keyword != "dst_scale":
+        raise InvalidArgument(
+            f"{keyword} is a pf.Dynamic, which only dst_scale may be. To compute an input's "
+            "scales, call pf.quantize on it first."
+        )
+    if options.get("dst_zero_point") is not None:
+        raise InvalidArgument(
+            "dst_zero_point is given and dst_scale is computed: the two belong together. Leave it "
+            "out, and pass symmetric=False to have it computed too."
+        )
+    return scaling_of(given.group, given.symmetric, given.scale_dtype)
+
+
 def _unknown_keyword(operation: Operation, keyword: str) -> InvalidArgument:
     quantized = [
         f"{name}_{kind}" for name in (*operation.main, "dst") for kind in ("scale", "zero_point")
@@ -233,7 +258,7 @@ def parse(
     dtypes: tuple[tuple[str, DType], ...] = ()
     layouts: tuple[tuple[str, str | Desc, object], ...] = ()
     permissions: tuple[tuple[str, str], ...] = ()
-    save = False
+    save, scaling = False, None
     for keyword, value in options.items():
         if keyword == "out":
             outs = by_field(value)
@@ -252,8 +277,10 @@ def parse(
             tensors.update(random_tensors(keyword, value))
         elif keyword == "save":
             save = checks.flag(value, keyword)
+        elif type(value) is Dynamic:
+            scaling = _scaling(keyword, value, options)
         elif not _quantization(operation, keyword, value, tensors):
             raise _unknown_keyword(operation, keyword)
     parameters = operation.parameters(*given)
     attributes = post_ops, dtypes, layouts, save or operation.saves(parameters), permissions
-    return Request(operation, parameters, tuple(tensors), *attributes), outs
+    return Request(operation, parameters, tuple(tensors), *attributes, scaling), outs

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from primforge.api.request import Request
 from primforge.core.description import Desc, arrangement_of, is_any, layout_of, simplified
-from primforge.core.dtypes import BOOLEAN, DType
+from primforge.core.dtypes import BOOLEAN, DType, packed
 from primforge.core.errors import InvalidArgument, OutOfMemory, unknown_name
 from primforge.core.layout import Arrangement, Layout
 from primforge.core.tags import nearest_arrangement, parse_tag
 from primforge.ir.stage import Access, Plan
 from primforge.maths.arithmetic import Arithmetic
 from primforge.ops.building import Context, real_type
+from primforge.ops.dynamic_scales import scale_outlines
 from primforge.ops.operation import Outline, Outlines
 from primforge.ops.planning import complete_plan
 from primforge.ops.sizes import Shape, agree
@@ -50,6 +51,8 @@ def outline_results(request: Request, tensors: Outlines) -> dict[str, Outline]:
     results = request.operation.outline(request.parameters, tensors)
     if request.save and "dropout_p" in tensors:
         results["mask"] = results["dst"]._replace(dtype=BOOLEAN)
+    if request.scaling:
+        results |= scale_outlines(request.scaling, results["dst"].shape, dict(request.dtypes))
     for argument, entries in (("dtype", request.dtypes), ("layout", request.layouts)):
         for field, given, *_ in entries:
             if field not in results:
@@ -83,6 +86,9 @@ def overlaps_itself(layout: Layout) -> bool:
 def _place_results(
     request: Request, inputs: Mapping[str, Placed], outs: Mapping[str, Placed]
 ) -> dict[str, Placed]:
+    if request.scaling:  # What scales there are depends on the result's type.
+        types = {field: packed(out.dtype) for field, out in outs.items()} | dict(request.dtypes)
+        request = request._replace(dtypes=tuple(types.items()))
     outlines = outline_results(request, {name: each.outline() for name, each in inputs.items()})
     if unknown := outs.keys() - outlines.keys():
         raise unknown_name("a key of out", unknown.pop(), outlines)
@@ -132,4 +138,7 @@ def resolve(
     tensors = {name: Access(name, *each) for name, each in buffers.items()}
     may_round = dict(request.permissions).get("fpmath") in ("bf16", "any")
     context = Context(tensors, request.post_ops, Arithmetic(real, result), may_round)
-    return results, complete_plan(request.operation, request.parameters, context, overlapped)
+    plan = complete_plan(
+        request.operation, request.parameters, context, overlapped, request.scaling
+    )
+    return results, plan

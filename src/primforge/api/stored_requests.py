@@ -20,6 +20,7 @@ from primforge.api.stored_steps import stored_post_op
 from primforge.core import checks
 from primforge.core.dtypes import parse_dtype
 from primforge.maths.post_ops import PostOp
+from primforge.ops.dynamic_scales import scaling_of
 from primforge.ops.operation import DROPOUT, RANDOM, Operation
 
 
@@ -52,6 +53,11 @@ def stored_request(operation: Operation, state: dict[str, Any]) -> Request:
     post_ops = tuple([stored_post_op(*step[:4]) for step in steps])
     _check_names(operation, tensors, post_ops)
     parameters, permissions = operation.parameters(*parameters), state.get("permissions", ())
+    if (scaling := state.get("scaling") or None) and tensors.keys() & {
+        "dst_scale",
+        "dst_zero_point",
+    }:
+        raise ValueError("its result's scale is both given and computed")
     return Request(
         operation,
         parameters,
@@ -61,4 +67,5 @@ def stored_request(operation: Operation, state: dict[str, Any]) -> Request:
         tuple([layout_entry(*pair) for pair in by_field(state["layouts"]).items()]),
         checks.flag(state.get("save", False), "save") or operation.saves(parameters),
         tuple([pair for each in permissions for pair in permission(*each)]),
+        scaling and scaling_of(*scaling),
     )

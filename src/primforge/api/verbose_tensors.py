@@ -38,7 +38,7 @@ def activation(algorithm: str, alpha: float | None, beta: float | None) -> tuple
 
 def _owner(name: str) -> str:
     """The tensor that this one is spread over, or itself."""
-    if name in ("bias", "dst.mask") or name.startswith("post"):
+    if name in ("bias", "dst.mask", "dst.scale", "dst.zero_point") or name.startswith("post"):
         return "dst"
     return name.removesuffix("_scale").removesuffix("_zero_point")
 
@@ -138,6 +138,14 @@ class Tensors:
         fits = all(group == 1 for group in groups[:-2])
         return f"{entry}:{joined([1, *groups][-2:] if fits else groups)}"
 
+    def _computed_scale(self) -> str:
+        """oneDNN's vary along every axis, so a whole axis is one group."""
+        pairs = zip(self.shape("dst"), self.shape("dst.scale"), strict=True)
+        groups = [max(1, whole // max(1, own)) for whole, own in pairs]
+        groups = [1, *groups][-2:] if all(group == 1 for group in groups[:-2]) else groups
+        dtype, mask = self.types["dst.scale"], (1 << self.rank("dst")) - 1
+        return f"dst:{mask}:{dtype}:{joined(groups)}:dynamic_{'mx' if dtype == 'e8m0' else 'fp'}"
+
     def _post_op(self, name: str, step: PostOp) -> str:
         if step.kind == "eltwise":
             return ":".join(activation(*step.parameters)).removesuffix(":0").removesuffix(":0")
@@ -176,6 +184,9 @@ class Tensors:
         if "rounding_seed" in self:
             found["rounding-mode"] = ["dst:stochastic"]
         found |= self._quantizations("_scale") | self._quantizations("_zero_point")
+        if scaling := self.request.scaling:
+            found.setdefault("scales", []).append(self._computed_scale())
+            found |= {} if scaling.symmetric else {"dynamic-zero-points": ["dst"]}
         if steps := self.request.post_ops:
             found["post-ops"] = [self._post_op(f"post{n}", step) for n, step in enumerate(steps)]
         if "dropout_p" in self:

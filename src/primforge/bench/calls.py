@@ -49,6 +49,7 @@ class Call:
         self.inputs = dict(self.case.inputs)
         self.results = {"dst": self.case.dst, **self.case.saved}
         self._steps: list[PostOp] = []
+        self._dynamic: dict[str, Any] = {}
         self._add_quantization("scale", problem["attr-scales"], fills.powers)
         self._add_quantization("zero_point", problem["attr-zero-points"], fills.steps(2))
         for step in problem["attr-post-ops"]:
@@ -74,9 +75,8 @@ class Call:
     ) -> None:
         for argument, (mask, value, dtype, groups) in entries.items():
             if mask in ("mx", "dynamic_fp"):
-                raise pf.Unsupported(
-                    f"scales that the primitive computes ({mask}) are not implemented"
-                )
+                self._add_computed_scale(f"{argument} {kind}", mask, dtype, groups)
+                continue
             first = next(iter(self.case.inputs))
             name = {"wei": "weights", "src": first}.get(argument, argument.removeprefix("m"))
             tensor = self.case.dst if name == "dst" else self.case.inputs.get(name)
@@ -94,6 +94,19 @@ class Call:
                 self._steps.append(PostOp("binary", ("mul",)))
             else:
                 self.inputs[f"{name}_{kind}"] = operand
+
+    def _add_computed_scale(self, whose: str, mask: Mask, dtype: str, groups: Shape) -> None:
+        if whose != "dst scale" or (mask == "mx") != (dtype == "e8m0"):
+            raise pf.InvalidArgument(
+                f"the {whose.replace('_', ' ')} is {mask} in {dtype}: only the scale of dst can be "
+                "computed, as mx in e8m0 or as dynamic_fp in another type. Try dst:mx:e8m0:1x32."
+            )
+        shape = self.case.dst.shape
+        group = [
+            -1 if size == 1 else each for size, each in zip(shape[::-1], groups[::-1], strict=False)
+        ][::-1]
+        self._dynamic = {"group": group, "scale_dtype": dtype}
+        self.results["scale"] = Operand(_grouped(shape, groups, "dst"), dtype)
 
     def _add_post_op(self, step: PostOp) -> None:
         if step.kind == "dw":
@@ -141,6 +154,8 @@ class Call:
             keywords["post_ops"].append(
                 words.post_ops[step.kind](*step.parameters, *operands, **more)
             )
+        if self._dynamic:
+            keywords["dst_scale"] = words.library.Dynamic(**self._dynamic)
         if dropout := self.problem["attr-dropout"]:
             keywords["dropout"] = words.library.Dropout(*dropout[:3])
         if (seed := self.problem["attr-rounding-mode"].get("dst")) is not None:
@@ -171,6 +186,7 @@ class Call:
         """Every result, from the inputs' values and those that a sum finds in `dst`."""
         keywords = self._keywords(inputs, _REFERENCE)
         found = {"dst": self.case.reference(**keywords, dtype=self.case.dst.dtype, out=old)}
+        found |= found["dst"].computed
         if self.case.saved:
             found |= self.case.saved_reference(inputs)
         if "mask" in self.results:
@@ -182,6 +198,7 @@ class Call:
 
 def _grouped(shape: Shape, groups: Shape, argument: str) -> Shape:
     """Groups belong to the last axes, and count only along those of the mask."""
+    groups = groups[1:] if len(shape) == 1 and groups[:-1] == (1,) else groups  # A vector's log.
     extents = (1,) * (len(shape) - len(groups)) + groups
     pairs = list(zip(shape, extents, strict=False))
     if len(groups) > len(shape) or any(size != 1 and size % extent for size, extent in pairs):

@@ -95,6 +95,16 @@ def exponent_bias(dtype: DType) -> int:
     return (1 << dtype.exponent_bits - 1) - 1
 
 
+def largest_finite(dtype: DType) -> float:
+    special = {"ieee": 1 << dtype.mantissa_bits, "nan": 1, "none": 0}[dtype.specials]
+    return _value_of(_magnitude_mask(dtype) - special, dtype)
+
+
+def _value_of(code: int, dtype: DType) -> float:
+    exponent, fraction = divmod(code, 1 << dtype.mantissa_bits)
+    return math.ldexp(1 + fraction / (1 << dtype.mantissa_bits), exponent - exponent_bias(dtype))
+
+
 def _is_narrow_float(dtype: DType) -> bool:
     return dtype.is_float and dtype.bits < 32
 
@@ -142,11 +152,8 @@ def _nan_code(dtype: DType) -> int:
 def _saturation_point(dtype: DType) -> float:
     """The largest finite value or, in a type with infinities, the value that their code spells."""
     if dtype.specials == "ieee":
-        code = _infinity_code(dtype)
-    else:
-        code = _magnitude_mask(dtype) - (dtype.specials == "nan")
-    exponent, fraction = divmod(code, 1 << dtype.mantissa_bits)
-    return math.ldexp(1 + fraction / (1 << dtype.mantissa_bits), exponent - exponent_bias(dtype))
+        return _value_of(_infinity_code(dtype), dtype)
+    return largest_finite(dtype)
 
 
 def _is_prefix_of(dtype: DType, wider: DType) -> bool:

@@ -21,6 +21,10 @@ View: TypeAlias = Callable[[Layout], Layout]
 """Takes a layout over a tensor's own axes to one that broadcasts over a stage's."""
 
 
+SUMMED = "what out held"
+"""The name of what a sum among the post-ops reads, where that is not `dst`."""
+
+
 def as_it_is(layout: Layout) -> Layout:
     return layout
 
@@ -103,12 +107,15 @@ class Builder:
             tensors = self._post_op_tensors(f"post{number}", step, view)
             value = apply_post_op(step, value, tensors, self.closing(number + 1), self.scalar)
         value = self.arithmetic._replace(last=True).quantize(value, *self.quantization("dst", view))
+        return self.rounded(value, view)
+
+    def rounded(self, value: Expr, view: View = as_it_is) -> Write:
         result = self.context.tensors["dst"]
         if "rounding_seed" in self.context.tensors and (
             value.dtype.is_float or result.dtype.is_float
         ):
             index, seed = self._index(view), self._number("rounding_seed")
-            value = rounded_at_random(to_real(value), result.dtype, index, seed)
+            value = rounded_at_random(self.arithmetic.to_real(value), result.dtype, index, seed)
         return Write(self.add(result, view), value)
 
     def kept(self, view: View = as_it_is) -> Expr:
@@ -129,7 +136,7 @@ class Builder:
         return ir.operand(self.add(access, view), S64)
 
     def _post_op_tensors(self, prefix: str, step: PostOp, view: View) -> dict[str, Expr]:
-        result, tensors = self.context.tensors["dst"], {}
+        result, tensors = self.context.tensors.get(SUMMED, self.context.tensors["dst"]), {}
         for suffix in step.suffixes:
             access = self.context.tensors[prefix + suffix]
             layout = access.layout

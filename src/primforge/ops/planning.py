@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from primforge.ir.expr import constant
 from primforge.ir.stage import Access, Fold, FoldMaths, Plan, Write, operand_names
 from primforge.maths.conversions import value_type
 from primforge.ops.building import Builder, Context, copy_stage, raw_type, temporary_like
+from primforge.ops.dynamic_scales import Scaling, plan_with_scales
 from primforge.ops.operation import Operation
 
 
@@ -33,7 +35,11 @@ def _zero_padding(result: Access) -> Iterator[Fold]:
 
 
 def complete_plan(
-    operation: Operation, parameters: Any, context: Context, overlapped: Collection[str] = ()
+    operation: Operation,
+    parameters: Any,
+    context: Context,
+    overlapped: Collection[str] = (),
+    scaling: Scaling | None = None,
 ) -> Plan:
     """The `overlapped` inputs share memory with a result, so they are copied first."""
     tensors, before, temporaries = dict(context.tensors), [], {}
@@ -46,7 +52,8 @@ def complete_plan(
     if "dst.mask" in tensors:
         builder = Builder(context, context.shape("dst"))
         before.append(builder.map("mask", Write(builder.add(tensors["dst.mask"]), builder.kept())))
-    plan = operation.plan(parameters, context)
+    own_plan = functools.partial(operation.plan, parameters)
+    plan = own_plan(context) if scaling is None else plan_with_scales(scaling, context, own_plan)
     after = [
         stage
         for name, tensor in tensors.items()

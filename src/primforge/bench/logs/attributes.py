@@ -131,6 +131,11 @@ def _prescales(text: str, problem: Problem) -> str:
     return _quantization(re.sub(r":\d+x[\dx]+", "", text), SCALE, "f32")  # It has no groups there.
 
 
+def _dynamic_zero_points(_: str, problem: Problem) -> str:
+    problem.differs("only the result's scales are computed, and not its zero points")
+    return ""
+
+
 def _as_it_is(text: str, _: Problem) -> str:
     return text.lower()
 
@@ -141,6 +146,7 @@ _OPTIONS: dict[str, tuple[str, _Translation]] = {
     "attr-oscale": ("scales", _output_scale),
     "attr-prescales": ("scales", _prescales),
     "attr-zero-points": ("zero-points", lambda text, _: _quantization(text, _ZERO_POINT, "s32")),
+    "attr-dynamic-zero-points": ("zero-points", _dynamic_zero_points),
     "attr-precomputed-reductions": (
         "precomputed-reductions",
         lambda text, _: _quantization(text, _ZERO_POINT, ""),

@@ -31,6 +31,7 @@ from primforge.bench.reference.primitives import (
     sum,
 )
 from primforge.bench.reference.random_numbers import Dropout, Stochastic, dropout_mask
+from primforge.bench.reference.scaling import Dynamic
 
 __all__ = [
     "ACTIVATIONS",
@@ -39,6 +40,7 @@ __all__ = [
     "Binary",
     "Custom",
     "Dropout",
+    "Dynamic",
     "Eltwise",
     "Expected",
     "Prelu",

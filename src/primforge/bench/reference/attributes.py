@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from primforge.bench.reference.activations import activate, prelu
 from primforge.bench.reference.conversion import Array, convert, widen
-from primforge.bench.reference.estimate import Estimate, closed
+from primforge.bench.reference.estimate import Estimate, closed, real
 from primforge.bench.reference.random_numbers import (
     Dropout,
     Stochastic,
     dropout_mask,
     round_at_random,
 )
+from primforge.bench.reference.scaling import Dynamic, factors, largest
 from primforge.core.dtypes import BOOLEAN, F32, F64, S32, DType, parse_dtype
 
 
@@ -28,6 +29,8 @@ class Expected:
     estimate: Estimate
     dtype: DType
     rounding: Stochastic | None = None
+    computed: Mapping[str, Expected] = field(default_factory=dict)
+    """The scale and the zero point, if the call finds them."""
 
     @property
     def values(self) -> Array:
@@ -87,14 +90,17 @@ def combine(left: Estimate, right: Estimate, algorithm: str, condition: Any) -> 
     return closed(np.where, chosen, left, right, ulps=0)
 
 
-def spread(given: Any, shape: tuple[int, ...], work: DType) -> Estimate:
-    """A scale or zero point, with each value repeated over its group."""
-    array = np.asarray(given)
+def _repeated(array: Array, shape: tuple[int, ...]) -> Array:
     if array.ndim == len(shape):
         for axis, (extent, size) in enumerate(zip(array.shape, shape, strict=True)):
             if extent not in (1, size):
                 array = array.repeat(size // extent, axis)
-    return Estimate.of(array, work)
+    return array
+
+
+def spread(given: Any, shape: tuple[int, ...], work: DType) -> Estimate:
+    """A scale or zero point, with each value repeated over its group."""
+    return Estimate.of(_repeated(np.asarray(given), shape), work)
 
 
 def dequantize(stored: Any, work: DType, scale: Any = None, zero_point: Any = None) -> Estimate:
@@ -199,6 +205,8 @@ class Attributes:
             value = self._drop(value.as_float(), self.dropout)
         for step in self.post_ops:
             value = self._apply(step, value)
+        if isinstance(self.dst_scale, Dynamic):
+            return self._with_own_scales(value.as_float(), dtype, self.dst_scale)
         if self.dst_scale is not None:
             value /= spread(self.dst_scale, value.shape, value.work)
         if self.dst_zero_point is not None:
@@ -206,6 +214,22 @@ class Attributes:
         if self.rounding is not None and dtype.is_float:
             value = value.as_float()
         return Expected(value, dtype, self.rounding)
+
+    def _with_own_scales(self, value: Estimate, dtype: DType, dynamic: Dynamic) -> Expected:
+        found, shape = factors(value, dtype, dynamic), value.shape
+        value /= found["scale"].rearranged(lambda each: _repeated(each, shape))
+        if "zero_point" in found:
+            value += found["zero_point"].rearranged(lambda each: _repeated(each, shape))
+        if dtype.is_float:
+            value = real(lambda each: np.clip(each, -largest(dtype), largest(dtype)), value, ulps=0)
+        whole_bytes = (
+            parse_dtype(dtype.name.replace("4", "8"))
+            if dtype.bits == 4 and dtype.is_integer
+            else dtype
+        )
+        types = {"scale": parse_dtype(dynamic.scale_dtype), "zero_point": whole_bytes}
+        computed = {name: Expected(each, types[name]) for name, each in found.items()}
+        return Expected(value, dtype, self.rounding, computed)
 
     @staticmethod
     def _drop(value: Estimate, dropout: Dropout) -> Estimate:
