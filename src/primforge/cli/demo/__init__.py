@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import time
 from pathlib import Path
 
 import numpy as np
+from rich.console import Console
 
 import primforge as pf
 from primforge.cli import terminal
 from primforge.cli.demo import pretrained, report, seeded, timing
 from primforge.cli.demo.encoder import Encoder
-from primforge.cli.demo.model import Model, batches
+from primforge.cli.demo.model import Floats, Model, Sizes, batches
 from primforge.cli.demo.numpy_encoder import NumpyEncoder
+from primforge.cli.demo.precision import F32, PRECISIONS, Precision
 
 SUMMARY = "Rank sentences against a query with a pretrained model, checked and timed against NumPy."
 
@@ -46,6 +49,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--engine", default="cpu", help="cpu (the default), cuda or opencl, perhaps with :NUMBER"
     )
+    parser.add_argument(
+        "--dtype",
+        choices=PRECISIONS,
+        default="f32",
+        help="of the linear layers' weights: f32 (the default), or a type to compare with it",
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--model",
@@ -70,6 +79,29 @@ def _chosen_model(options: argparse.Namespace) -> Model:
     return seeded.model()
 
 
+def _check_groups(sizes: Sizes, precision: Precision) -> None:
+    if precision.group and (sizes.width % precision.group or sizes.inner_width % precision.group):
+        raise pf.InvalidArgument(
+            f"--dtype is {precision.weights}, whose groups of {precision.group} must divide the "
+            f"model's widths, {sizes.width} and {sizes.inner_width}. Try --dtype s8."
+        )
+
+
+def _check(
+    console: Console, name: str, results: tuple[Floats, Floats], expected: tuple[Floats, Floats]
+) -> bool:
+    differences = np.append(results[0] - expected[0], results[1] - expected[1])
+    difference = float(abs(differences).max())
+    if not difference <= TOLERANCE:
+        console.print(
+            f"FAILED: the results differ from NumPy's by {difference:.1e}, more than "
+            f"{TOLERANCE:.0e}. This is a bug: please report it with `primforge info`."
+        )
+        return False
+    console.print(f"Check passed: the {name} match NumPy's forward pass to {difference:.1e}.\n")
+    return True
+
+
 def run(options: argparse.Namespace) -> int:
     # Bytes that were not text on the command line arrive as surrogates, which tokenizers refuse.
     texts = [
@@ -79,30 +111,35 @@ def run(options: argparse.Namespace) -> int:
     engine = str(pf.Engine(options.engine))  # A missing one should not cost a download first.
     console = terminal.console()
     model = _chosen_model(options)
+    precision = PRECISIONS[options.dtype]
+    _check_groups(model.sizes, precision)
     tokens = [model.tokenize(text) for text in texts]
     report.model(console, model, tokens)
     inputs = batches(tokens, model.sizes.longest_text)
 
     start = time.perf_counter()
-    ours = Encoder(model, engine)
+    ours = Encoder(model, engine, precision)
     embeddings, cosines = ours.rank(inputs, timing.Clock())
     first_run_seconds = time.perf_counter() - start
     report.ranking(console, texts[0], texts[1:], cosines)
 
-    theirs = NumpyEncoder(model)
-    expected_embeddings, expected_cosines = theirs.rank(inputs, timing.Clock())
-    differences = np.append(embeddings - expected_embeddings, cosines - expected_cosines)
-    difference = float(abs(differences).max())
-    if not difference <= TOLERANCE:
-        console.print(
-            f"FAILED: the results differ from NumPy's by {difference:.1e}, more than "
-            f"{TOLERANCE:.0e}. This is a bug: please report it with `primforge info`."
-        )
-        return 1
-    console.print(f"Check passed: the embeddings match NumPy's forward pass to {difference:.1e}.\n")
+    our_pass = functools.partial(ours.rank, inputs)
+    numpy_pass = functools.partial(NumpyEncoder(model).rank, inputs)
+    if precision is F32:
+        if not _check(console, "embeddings", (embeddings, cosines), numpy_pass(timing.Clock())):
+            return 1
+        comparison = timing.compare(our_pass, numpy_pass, engine, "cpu")
+        report.times(console, comparison, first_run_seconds)
+        return 0
 
-    comparison = timing.compare(
-        lambda clock: ours.rank(inputs, clock), lambda clock: theirs.rank(inputs, clock), engine
-    )
-    report.times(console, comparison, first_run_seconds)
+    # A narrow type is measured against our own f32, so that is what NumPy checks.
+    baseline = Encoder(model, engine)
+    f32_pass = functools.partial(baseline.rank, inputs)
+    f32_results = f32_pass(timing.Clock())
+    if not _check(console, "f32 embeddings", f32_results, numpy_pass(timing.Clock())):
+        return 1
+    agreement = np.vecdot(embeddings, f32_results[0])
+    report.narrowing(console, precision, agreement, ours.weight_bytes, baseline.weight_bytes)
+    comparison = timing.compare(our_pass, f32_pass, engine, engine)
+    report.narrow_times(console, precision, comparison, first_run_seconds)
     return 0

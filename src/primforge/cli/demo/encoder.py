@@ -13,7 +13,9 @@ from collections.abc import Sequence
 import numpy as np
 
 import primforge as pf
+from primforge.cli.demo.linear import Linear, Rows
 from primforge.cli.demo.model import POSITIONS, TOKEN_TYPES, WORDS, Batch, Floats, Model, Sizes
+from primforge.cli.demo.precision import F32, Precision
 from primforge.cli.demo.timing import Clock, Step
 
 
@@ -29,13 +31,18 @@ def _layer_norm(model: Model, module: str, engine: pf.Engine) -> pf.LayerNorm:
 class _Workspace:
     """The tensors of a batch of one shape, and the views of them. Every layer uses the same."""
 
-    def __init__(self, sizes: Sizes, texts: int, length: int, engine: pf.Engine) -> None:
+    def __init__(
+        self, sizes: Sizes, precision: Precision, texts: int, length: int, engine: pf.Engine
+    ) -> None:
         def new(*shape: int) -> pf.Tensor:
             return pf.Tensor(_f32(*shape), engine=engine)
 
         rows, width, heads = texts * length, sizes.width, sizes.heads
         self.hidden, self.context, self.summed = (new(rows, width) for _ in range(3))
-        self.projected, self.inner = new(rows, 3 * width), new(rows, sizes.inner_width)
+        self.projected = new(rows, 3 * width)
+        # The residuals need f32, so a product reads a narrow copy. Only one product reads `inner`.
+        self.spare = Rows(precision, rows, width, engine)
+        self.inner = Rows(precision, rows, sizes.inner_width, engine)
         self.scores, self.mask = new(texts, heads, length, length), new(texts, 1, length)
         self.mask_bias = new(texts, 1, length)
         self.score_bias = pf.Tensor(_f32(texts, 1, 1, length), self.mask_bias)
@@ -78,48 +85,57 @@ class _Attention:
 
 
 class _Layer:
-    def __init__(self, model: Model, prefix: str, attention: _Attention, engine: pf.Engine) -> None:
+    def __init__(
+        self,
+        model: Model,
+        prefix: str,
+        attention: _Attention,
+        precision: Precision,
+        engine: pf.Engine,
+    ) -> None:
         def parameters(module: str) -> tuple[Floats, Floats]:
             return model.weight_and_bias(f"{prefix}.{module}")
 
-        rows, inner_rows = _f32(None, model.sizes.width), _f32(None, model.sizes.inner_width)
-        residual, gelu = [pf.post.binary("add", rows)], [pf.post.eltwise("gelu_erf")]
+        residual = [pf.post.binary("add", _f32(None, model.sizes.width))]
+        gelu = [pf.post.eltwise("gelu_erf")]
         three = [parameters(f"attention.self.{name}") for name in ("query", "key", "value")]
         weights, bias = (pf.concat(parts, 0, engine=engine) for parts in zip(*three, strict=True))
-        linear = functools.partial(pf.InnerProduct, engine=engine)
-        self._project, self._attention = linear(rows, weights, bias), attention
-        self._merge = linear(rows, *parameters("attention.output.dense"), post_ops=residual)
+        linear = functools.partial(Linear, precision, engine=engine)
+        self._project, self._attention = linear(weights, bias), attention
+        self._merge = linear(*parameters("attention.output.dense"), post_ops=residual)
         self._first_norm = _layer_norm(model, f"{prefix}.attention.output.LayerNorm", engine)
-        self._widen = linear(rows, *parameters("intermediate.dense"), post_ops=gelu)
-        self._narrow = linear(inner_rows, *parameters("output.dense"), post_ops=residual)
+        self._widen = linear(*parameters("intermediate.dense"), post_ops=gelu, gives_rows=True)
+        self._narrow = linear(*parameters("output.dense"), post_ops=residual)
         self._second_norm = _layer_norm(model, f"{prefix}.output.LayerNorm", engine)
+        products = (self._project, self._merge, self._widen, self._narrow)
+        self.weight_bytes = sum(product.weight_bytes for product in products)
 
     def __call__(self, space: _Workspace, clock: Clock) -> None:
         """Update `space.hidden`, which has a row for each token."""
         with clock(Step.PROJECTION):
-            self._project(space.hidden, out=space.projected)
+            self._project.of_floats(space.hidden, space.spare, out=space.projected)
         self._attention(space, clock)
         with clock(Step.RESIDUAL):
-            self._merge(space.context, space.hidden, out=space.summed)
+            self._merge.of_floats(space.context, space.spare, space.hidden, out=space.summed)
         with clock(Step.NORM):
             self._first_norm(space.summed, out=space.hidden)
         with clock(Step.GELU):
-            self._widen(space.hidden, out=space.inner)
+            self._widen.of_floats(space.hidden, space.spare, out=space.inner.out)
         with clock(Step.RESIDUAL):
-            self._narrow(space.inner, space.hidden, out=space.summed)
+            self._narrow.of_rows(space.inner, space.hidden, out=space.summed)
         with clock(Step.NORM):
             self._second_norm(space.summed, out=space.hidden)
 
 
 class Encoder:
-    def __init__(self, model: Model, engine: str = "cpu") -> None:
+    def __init__(self, model: Model, engine: str = "cpu", precision: Precision = F32) -> None:
         self._sizes, on = model.sizes, pf.Engine(engine)
         self._words, self._positions = model.weights[WORDS], model.weights[POSITIONS]
         width = model.sizes.width
         tokens, vectors, mask = _f32(None, None, width), _f32(None, width), _f32(None, 1, None)
         means, counts = _f32(None, 1, width), _f32(None, 1, 1)
         self._workspace = functools.lru_cache(maxsize=1)(
-            functools.partial(_Workspace, model.sizes, engine=on)
+            functools.partial(_Workspace, model.sizes, precision, engine=on)
         )
 
         token_type = [pf.post.binary("add", model.weights[TOKEN_TYPES][0])]
@@ -130,9 +146,11 @@ class Encoder:
         self._mask_bias = pf.Eltwise(mask, "log", engine=on)
         attention = _Attention(model.sizes, on)
         self._layers = [
-            _Layer(model, f"encoder.layer.{index}", attention, on)
+            _Layer(model, f"encoder.layer.{index}", attention, precision, on)
             for index in range(model.sizes.layers)
         ]
+        self.weight_bytes = sum(layer.weight_bytes for layer in self._layers)
+        """Of the linear layers, as packed, with their scales."""
         self._count = pf.Reduction(mask, "sum", 2, keepdims=True, engine=on)
         self._mean = pf.Matmul(mask, tokens, post_ops=[pf.post.binary("div", counts)], engine=on)
         self._length = pf.Reduction(means, "norm_lp_max", 2, keepdims=True, eps=1e-24, engine=on)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from primforge.cli.demo.model import Floats, Model
+from primforge.cli.demo.precision import Precision
 from primforge.cli.demo.timing import Comparison, Step
-from primforge.cli.terminal import counted, table
+from primforge.cli.terminal import counted, size, table
 
 _LONGEST_SHOWN = 200
 
@@ -23,8 +24,8 @@ def model(console: Console, loaded: Model, texts: Sequence[list[int]]) -> None:
     longest = loaded.sizes.longest_text
     parameters = sum(array.size for array in loaded.weights.values())
     tokens = sum(min(len(text), longest) for text in texts)
-    size = f"{counted(loaded.sizes.layers, 'layer')}, {parameters / 1e6:.1f}M weights"
-    console.print(f"Model: {loaded.name} ({size})", soft_wrap=True)
+    extent = f"{counted(loaded.sizes.layers, 'layer')}, {parameters / 1e6:.1f}M weights"
+    console.print(f"Model: {loaded.name} ({extent})", soft_wrap=True)
     console.print(f"Input: {counted(len(texts), 'text')}, {counted(tokens, 'token')}")
     if too_long := sum(len(text) > longest for text in texts):
         console.print(f"Cut to the model's limit of {longest} tokens: {counted(too_long, 'text')}.")
@@ -39,23 +40,61 @@ def ranking(console: Console, query: str, sentences: Sequence[str], cosines: Flo
     console.print()
 
 
-def times(console: Console, comparison: Comparison, first_run_seconds: float) -> None:
-    def figures(ours: float, numpy: float) -> tuple[str, ...]:
-        return f"{ours * 1e3:.2f}", f"{numpy * 1e3:.2f}", f"{numpy / ours:.2f}x"
+def _steps(console: Console, comparison: Comparison, our_name: str, baseline_name: str) -> None:
+    def figures(ours: float, baseline: float) -> tuple[str, ...]:
+        return f"{ours * 1e3:.2f}", f"{baseline * 1e3:.2f}", f"{baseline / ours:.2f}x"
 
-    ours, numpy = comparison.ours, comparison.numpy
-    headers = ("primforge ms", "NumPy ms", "Speed-up")
+    ours, baseline = comparison.ours, comparison.baseline
+    headers = (f"{our_name} ms", f"{baseline_name} ms", "Speed-up")
     rows = table("Primitive", *headers, numeric=headers)
     for step in Step:
-        rows.add_row(step.value, *figures(ours.steps[step], numpy.steps[step]))
-    rows.add_row("whole model", *figures(ours.whole, numpy.whole), style="bold")
+        rows.add_row(step.value, *figures(ours.steps[step], baseline.steps[step]))
+    rows.add_row("whole model", *figures(ours.whole, baseline.whole), style="bold")
     console.print(rows)
+
+
+def _first_run(seconds: float) -> str:
+    return (
+        f"Our first pass took {seconds:.1f} s with packing and compiling; compiled kernels are "
+        "kept on disk for the next run."
+    )
+
+
+def times(console: Console, comparison: Comparison, first_run_seconds: float) -> None:
+    _steps(console, comparison, "primforge", "NumPy")
     threads = counted(comparison.threads, "thread")
     threads += " each" if comparison.same_threads else " for us and NumPy's default for it"
     if comparison.device:
         threads = f"ours on {comparison.device}, waiting for it after each step"
     console.print(
         f"\nMedians of warm f32 passes, {threads}. NumPy threads only its matrix products, and "
-        f"has no erf, so its GELU is a polynomial. Our first pass took {first_run_seconds:.1f} s "
-        "with packing and compiling; compiled kernels are kept on disk for the next run."
+        f"has no erf, so its GELU is a polynomial. {_first_run(first_run_seconds)}"
+    )
+
+
+def narrowing(
+    console: Console, precision: Precision, cosines: Floats, weight_bytes: int, f32_bytes: int
+) -> None:
+    """What a narrow type costs in accuracy, and saves in memory."""
+    console.print(f"Linear layers: {precision.summary}.")
+    console.print(
+        f"Cosine to the f32 embeddings: {cosines.mean():.5f} on average, "
+        f"{cosines.min():.5f} at worst."
+    )
+    console.print(
+        f"Weight memory: {size(weight_bytes)} in the linear layers, packed and with any scales, "
+        f"against {size(f32_bytes)} in f32 ({f32_bytes / weight_bytes:.2f}x).\n"
+    )
+
+
+def narrow_times(
+    console: Console, precision: Precision, comparison: Comparison, first_run_seconds: float
+) -> None:
+    _steps(console, comparison, precision.weights, "f32")
+    where = counted(comparison.threads, "thread")
+    if comparison.device:
+        where = f"{comparison.device}, waiting for it after each step"
+    console.print(
+        f"\nMedians of warm passes, both in primforge on {where}. A linear layer's time includes "
+        f"converting its activations; the other steps are f32. {_first_run(first_run_seconds)}"
     )

@@ -59,7 +59,7 @@ class Times:
 @dataclass(frozen=True)
 class Comparison:
     ours: Times
-    numpy: Times
+    baseline: Times
     threads: int
     same_threads: bool
     device: str | None = None
@@ -79,7 +79,9 @@ def _blas_threads(count: int) -> Iterator[bool]:
         yield {library["num_threads"] for library in blas.info()} == {count}
 
 
-def _block(forward: Pass, wait: Callable[[], object] = lambda: None) -> list[Times]:
+def _block(forward: Pass, engine: str) -> list[Times]:
+    device = device_of(engine)
+    wait = (lambda: None) if device is None else device.synchronize
     time.sleep(_SPIN_SECONDS)
     passes: list[Times] = []
     while sum(times.whole for times in passes) < _BLOCK_SECONDS:
@@ -94,17 +96,16 @@ def _median(passes: list[Times]) -> Times:
     return Times(steps, statistics.median(times.whole for times in passes))
 
 
-def compare(ours: Pass, numpy: Pass, engine: str = "cpu") -> Comparison:
+def compare(ours: Pass, baseline: Pass, engine: str, baseline_engine: str) -> Comparison:
     """Both have run before. They take turns, so that a busy moment falls on both alike."""
     threads, start = pf.get_num_threads(), time.perf_counter()
-    device = device_of(engine)
-    wait = (lambda: None) if device is None else device.synchronize
-    our_passes, numpy_passes = [], []
+    our_passes, baseline_passes = [], []
     with _blas_threads(threads) as same_threads:
         for _ in range(_ROUNDS):
-            our_passes += _block(ours, wait)
-            numpy_passes += _block(numpy)
+            our_passes += _block(ours, engine)
+            baseline_passes += _block(baseline, baseline_engine)
             if time.perf_counter() - start > _ENOUGH_SECONDS:
                 break
+    device = device_of(engine)
     model = None if device is None else f"{device.name} ({device.model})"
-    return Comparison(_median(our_passes), _median(numpy_passes), threads, same_threads, model)
+    return Comparison(_median(our_passes), _median(baseline_passes), threads, same_threads, model)
