@@ -1,22 +1,29 @@
 """`primforge demo`, without a network. Most tests use a small model of the same kind."""
 
+import dataclasses
 import io
 import json
 import math
+import re
 import sys
 import threading
 
 import huggingface_hub
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 
+import primforge as pf
 from primforge.cli import main
 from primforge.cli.demo import numpy_encoder, pretrained, seeded, timing
 from primforge.cli.demo.encoder import Encoder
+from primforge.cli.demo.linear import Linear, Rows
 from primforge.cli.demo.model import Sizes, batches
+from primforge.cli.demo.precision import PRECISIONS
 
 SMALL = Sizes(layers=2, width=64, heads=2, inner_width=96, vocabulary=50, positions=24)
+NARROW = ["bf16", "s8", "s4"]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "red", "green", "fox", "sea"]
 
 
@@ -198,3 +205,90 @@ def test_it_runs_on_a_gpu_engine(capsys, small, device):
     printed = " ".join(capsys.readouterr().out.split())
     assert "Check passed" in printed
     assert f"ours on {device}:0" in printed
+
+
+def rounded(values, dtype, group=None):
+    """What is left of each row of `values` after a trip through `dtype`, in NumPy alone."""
+    if dtype == "bf16":
+        return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+    groups = values.reshape(-1, group or values.shape[1])
+    low, high = (extreme(groups, 1, keepdims=True, initial=0) for extreme in (np.min, np.max))
+    if dtype == "s8":
+        scale = np.maximum(high, -low) / 127
+        return (np.rint(groups / scale) * scale).reshape(values.shape)
+    steps, scale_type = {"u8": (255, np.float32), "s4": (15, np.float16)}[dtype]
+    scale = ((high - low) / steps).astype(scale_type).astype(np.float32)
+    zero = np.rint(-low / scale)
+    return (((np.rint(groups / scale) + zero).clip(0, steps) - zero) * scale).reshape(values.shape)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "activations", "group", "weight_bytes"),
+    [
+        ("bf16", "bf16", None, 64 * 96 * 2),
+        ("s8", "u8", None, 64 * 96 + 64 * 4),
+        ("s4", "bf16", 32, 64 * 96 // 2 + 64 * 3 * (2 + 1)),
+    ],
+)
+def test_a_linear_layer_is_what_the_manual_says(dtype, activations, group, weight_bytes):
+    random, engine = np.random.default_rng(0), pf.Engine("cpu")
+    rows, weights = (random.standard_normal((count, 96), np.float32) for count in (20, 64))
+    bias, result = weights[:, 0].copy(), np.empty((20, 64), np.float32)
+    layer = Linear(PRECISIONS[dtype], weights, bias, engine)
+    layer.of_floats(rows, Rows(PRECISIONS[dtype], 20, 96, engine), out=result)
+
+    rows, weights = rounded(rows, activations), rounded(weights, dtype, group)
+    # Decoded 4-bit weights may be rounded to bf16. Any other product only adds in another order.
+    bound = (abs(rows) @ abs(weights).T) * (2**-9 if dtype == "s4" else 1e-6)
+    assert (abs(result - (rows @ weights.T + bias)) <= bound).all()
+    # A processor's panels may pad the outputs.
+    assert weight_bytes <= layer.weight_bytes <= 1.15 * weight_bytes
+
+
+def reported_cosines(printed):
+    found = re.search(r"f32 embeddings: (\S+) on average, (\S+) at worst", printed)
+    return float(found[1]), float(found[2])
+
+
+@pytest.mark.parametrize(("dtype", "least"), [("bf16", 0.9999), ("s8", 0.999), ("s4", 0.98)])
+def test_a_narrow_type_is_reported_beside_f32(capsys, small, dtype, least):
+    texts = ["red fox", "green sea", "a fox in the sea"]
+    options = ["--sentence", texts[1], "--sentence", texts[2], "--seeded", "--dtype", dtype]
+    printed = demo(capsys, texts[0], *options)
+
+    inputs = batches([small.tokenize(text) for text in texts], SMALL.longest_text)
+    narrow, full = Encoder(small, "cpu", PRECISIONS[dtype]), Encoder(small)
+    ours, exact = (each.rank(inputs, timing.Clock())[0] for each in (narrow, full))
+    cosines = (ours * exact).sum(1)
+    assert cosines.min() > least and not np.allclose(ours, exact, atol=1e-5)
+    assert reported_cosines(printed) == pytest.approx((cosines.mean(), cosines.min()), abs=1e-5)
+    assert f"in f32 ({full.weight_bytes / narrow.weight_bytes:.2f}x)" in printed
+    assert re.search(rf"{dtype} ms +f32 ms +Speed-up", printed)
+
+
+def test_quantizing_by_row_keeps_a_text_apart_from_its_batch(small):
+    texts = [small.tokenize(text) for text in ("red fox", "the green sea and the red fox")]
+    encoder = Encoder(small, "cpu", PRECISIONS["s8"])
+    other = [texts[0], small.tokenize("a b c d e f g")]
+    first, second = (
+        encoder.rank(batches(each, SMALL.longest_text), timing.Clock())[0]
+        for each in (texts, other)
+    )
+    assert np.array_equal(first[0], second[0]) and not np.array_equal(first[1], second[1])
+
+
+def test_widths_that_make_no_groups_are_refused(capsys, monkeypatch):
+    model = seeded.model(dataclasses.replace(SMALL, inner_width=80))
+    monkeypatch.setattr(seeded, "model", lambda: model)
+    assert main(["demo", "--seeded", "--dtype", "s4"]) == 2
+    assert "groups of 32 must divide the model's widths, 64 and 80" in capsys.readouterr().err
+    demo(capsys, "--seeded", "--dtype", "s8")
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_a_narrow_type_is_as_accurate_on_a_gpu_engine(capsys, small, device, dtype):
+    there, here = (
+        reported_cosines(demo(capsys, "--seeded", "--dtype", dtype, "--engine", engine))
+        for engine in (device, "cpu")
+    )
+    assert there == pytest.approx(here, abs=2e-4)

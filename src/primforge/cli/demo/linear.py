@@ -30,6 +30,25 @@ def _as_source(scaling: dict[str, Any]) -> dict[str, Any]:
     return {f"src_{field}": value for field, value in scaling.items()}
 
 
+def _stored(precision: Precision, weights: Floats) -> tuple[Any, dict[str, Any]]:
+    """The weights in their type, and the keywords that give them their meaning."""
+    if precision.weights == "f32":
+        return weights, {}
+    if precision.group is None:
+        return pf.reorder(weights, dtype=precision.weights), {}
+    quantized = pf.quantize(
+        weights,
+        precision.weights,
+        precision.group,
+        symmetric=precision.symmetric,
+        scale_dtype=precision.scale_dtype,
+    )
+    scaling = {"weights_scale": quantized.scale}
+    if quantized.zero_point is not None:
+        scaling["weights_zero_point"] = quantized.zero_point
+    return quantized.dst, scaling
+
+
 def writing_rows(precision: Precision) -> dict[str, Any]:
     """The keywords with which any primitive gives its result as `Rows`."""
     scale = _BY_ROW if _is_quantized(precision) else None
@@ -64,29 +83,24 @@ class Linear:
         depth = weights.shape[1]
         options = _as_source(_row_scaling(precision, None))
         options |= writing_rows(precision) if gives_rows else {"dtype": "f32"}
-        scale_bytes = 0
-        if precision.group:
-            quantized = pf.quantize(
-                weights, precision.weights, precision.group, scale_dtype=precision.scale_dtype
-            )
-            weights, options["weights_scale"] = quantized.dst, quantized.scale
-            scale_bytes = quantized.scale.nbytes
-        elif precision.weights != "f32":
-            weights = pf.reorder(weights, dtype=precision.weights)
+        stored, scaling = _stored(precision, weights)
         self._product = pf.InnerProduct(
             pf.Desc((None, depth), precision.activations),
-            weights,
+            stored,
             bias,
             post_ops=post_ops,
             fpmath=precision.fpmath,
             engine=engine,
+            **scaling,
             **options,
         )
         self._convert = pf.Reorder(
             pf.Desc((None, depth), "f32"), engine=engine, **writing_rows(precision)
         )
         self._takes_f32 = precision.activations == "f32"
-        self.weight_bytes = (self._product.desc("weights").nbytes or 0) + scale_bytes
+        self.weight_bytes = sum(
+            self._product.desc(name).nbytes or 0 for name in ("weights", *scaling)
+        )
 
     def of_rows(self, rows: Rows, *operands: pf.Tensor, out: Any) -> None:
         self._product(rows.values, *operands, out=out, **rows.scaling)

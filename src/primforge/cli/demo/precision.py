@@ -13,6 +13,7 @@ class Precision:
     summary: str
     group: int | None = None
     """How many weights along the depth share a scale: -1 for all, and None if there are none."""
+    symmetric: bool = True
     scale_dtype: str = "f32"
     fpmath: str = "strict"
 
@@ -31,13 +32,14 @@ PRECISIONS = {
             "s8 weights with a scale for each output, and u8 activations quantized by row",
             group=-1,
         ),
-        # A scale along the depth rules out the integer instructions. With `fpmath` the weights
-        # may be decoded for the bf16 one.
+        # With only 16 levels, zero points are worth their room. Groups along the depth rule
+        # out the integer instructions, but `fpmath` lets the weights be decoded for bf16's.
         Precision(
             "s4",
             "bf16",
-            "s4 weights with an f16 scale for each 32, and bf16 activations",
+            "s4 weights with a scale and a zero point for each 32, and bf16 activations",
             group=32,
+            symmetric=False,
             scale_dtype="f16",
             fpmath="bf16",
         ),

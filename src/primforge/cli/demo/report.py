@@ -82,7 +82,7 @@ def narrowing(
         f"{cosines.min():.5f} at worst."
     )
     console.print(
-        f"Weight memory: {size(weight_bytes)} in the linear layers, packed and with any scales, "
+        f"Weight memory: {size(weight_bytes)} in the linear layers, as packed, scales included, "
         f"against {size(f32_bytes)} in f32 ({f32_bytes / weight_bytes:.2f}x).\n"
     )
 
