@@ -72,6 +72,7 @@ AWKWARD = [
     product(37, 29, 43, post_ops=[reference.Eltwise("tanh")]),
     *[product(41, 2101, 581, role="constant"), product(41, 2101, 581, weights=BY_COLUMNS)] * ON_CPU,
     *[compressed(3, 136, 75, "s4", 8), compressed(19, 136, 75, "u8", 136)] * ON_CPU,
+    compressed(5, 96, 37, "u4", 16),
 ]
 
 

@@ -59,6 +59,13 @@ PRIMITIVES = {
     "transposing_map": lambda **on: pf.Reorder(of(8, 64, 56, 56), dtype="s8", layout="nhwc", **on),
     "reduce_along": lambda **on: pf.Softmax(of(4096, 1024, dtype="f16"), **on),
     "reduce_across": lambda **on: pf.Reduction(of(99_999, 77, dtype="f64"), "sum", 0, **on),
+    "decoding_product": lambda **on: pf.Matmul(
+        of(4, 8192, dtype="bf16"),
+        of(8192, 8192, dtype="u4", layout="any"),
+        weights_scale=of(256, 8192, dtype="f16"),
+        weights_zero_point=of(256, 8192, dtype="u8"),
+        **on,
+    ),
     "tiled_product": lambda **on: pf.Matmul(of(4096, 512), of(512, 4096), post_ops=GELU, **on),
 }
 

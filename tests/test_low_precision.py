@@ -101,6 +101,44 @@ def test_compressed_weights(call):
     check(call)
 
 
+@pytest.mark.parametrize(
+    ("rows", "source", "stored", "group", "zero_point"),
+    [
+        (1, "bf16", "s4", 32, None),
+        (1, "f32", "u4", 128, "u8"),
+        (2, "f16", "u4", 64, "f32"),
+        (3, "f32", "s8", 1280, "s32"),
+        (7, "bf16", "u8", 8, "s8"),
+        (16, "f16", "f4_e2m1", 16, None),
+        (5, "f32", "f8_e4m3", 32, None),
+        (4, "f64", "s4", 32, "u4"),
+    ],
+)
+def test_few_rows_decode_in_registers(rows, source, stored, group, zero_point):
+    factors = (1280 // group, 1100)
+    arguments = {
+        "src": Operand((rows, 1280), source),
+        "weights": Operand((1280, 1100), stored, "normal", role="constant"),
+        "bias": Operand((1100,)),
+        "weights_scale": Operand(factors, "f16", "powers", role="constant"),
+        "weights_zero_point": zero_point and Operand(factors, zero_point, role="constant"),
+    }
+    check(Call("matmul", arguments, style="class"))
+    described = pf.Desc((rows, 1280), source), pf.Desc((1280, 1100), stored, "any")
+    layer = pf.Matmul(*described, weights_scale=pf.Desc(factors, "f16"), engine=ENGINE)
+    assert layer.implementation.endswith("decoding_product")
+
+
+@pytest.mark.parametrize("stored", ["s8", "u4"])
+@pytest.mark.parametrize("seed", range(3))
+def test_weights_by_rows_on_either_side_and_at_any_address(stored, seed):
+    lies = Blocked((0, 1, 2), margins=((seed, 0), (0, 0), (0, 0)))
+    held, few = Operand((2, 45, 96), stored, "bits", lies, seed), Operand((2, 96, 3), "bf16")
+    check(Call("matmul", {"src": held, "weights": few, "dtype": "f32"}))
+    held, few = Operand((45, 96), stored, "bits", Strided(misaligned=True)), Operand((2, 96), "u8")
+    check(Call("inner_product", {"src": few, "weights": held, "src_zero_point": 3}))
+
+
 @pytest.mark.parametrize("source", ["u8", "s8"])
 @pytest.mark.parametrize("stored", ["s8", "u8"])
 def test_full_range_bytes_equal_numpys_64_bit_product(configuration, source, stored):

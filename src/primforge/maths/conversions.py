@@ -166,7 +166,7 @@ def _decode_float(raw: Expr, dtype: DType, converts_half: bool) -> Expr:
         return (raw.cast(U32) << 32 - dtype.bits).bitcast(F32)
     if converts_half and _is_prefix_of(dtype, F16):
         return widen_half(raw.cast(U16) << 16 - dtype.bits)
-    if converts_half and dtype.specials == "nan" and dtype.exponent_bits == F16.exponent_bits - 1:
+    if converts_half and (dtype.specials, dtype.exponent_bits) in (("nan", 4), ("none", 2)):
         return _decode_by_way_of_half(raw, dtype)
     code = raw.cast(S32)
     magnitude = code & _magnitude_mask(dtype)
@@ -190,10 +190,13 @@ def _decode_float(raw: Expr, dtype: DType, converts_half: bool) -> Expr:
 
 
 def _decode_by_way_of_half(raw: Expr, dtype: DType) -> Expr:
-    """An f16 whose leading exponent bit is clear, but for the NaN, whose carry sets it."""
-    shift, leading = F16.mantissa_bits - dtype.mantissa_bits, 1 << F16.bits - 2
-    half = (raw.bitcast(S8).cast(S16) << shift).bitcast(U16) & ~leading
-    half |= half + (1 << shift) & leading
+    """An f16 whose leading exponent bits are clear, but for the NaN, whose carry sets one."""
+    shift, sign = F16.mantissa_bits - dtype.mantissa_bits, 1 << F16.bits - 1
+    spare = F16.exponent_bits - dtype.exponent_bits
+    half = ((raw.cast(S16) << shift + spare) >> spare).bitcast(U16)
+    half &= sign | _magnitude_mask(dtype) << shift
+    if dtype.specials == "nan":
+        half |= half + (1 << shift) & sign >> 1
     return widen_half(half) * 2.0 ** (exponent_bias(F16) - exponent_bias(dtype))
 
 

@@ -9,7 +9,11 @@ from primforge.core.layout import Dimension
 from primforge.ir.capabilities import DotProduct
 from primforge.ir.expr import Expr
 from primforge.ir.stage import Contraction, ContractionMaths, operand_names
+from primforge.schedule.blocks import round_up
 from primforge.schedule.nest import Axis, idle_axis, merge, whole_axis
+
+SHORTEST_RUN = 8
+"""A word must lie within one group of scales, and a smaller group costs more than its sums."""
 
 
 class Product(NamedTuple):
@@ -48,6 +52,22 @@ class Product(NamedTuple):
             return 1 if step else self.depth.extent
         extent, stride = step.blocks[-1]
         return 1 if stride else math.gcd(extent, step.start)
+
+    def decoded_run(self) -> int:
+        """How many steps share the right side's factors; 0 if too few to decode it by runs."""
+        if self.maths.sides is None:
+            return 0
+        stored, zero_point, scale = self.maths.sides[1]
+        if (
+            zero_point is not None
+            and stored.dtype.is_integer
+            and (stored.dtype.bits > 16 or zero_point.dtype.bits > 32)
+        ):
+            return 0  # Their difference is exact only in the widest integers.
+        factors = [each for each in (zero_point, scale) if each is not None]
+        runs = [run for run in map(self.run, factors) if run < self.depth.extent]
+        run = math.gcd(*runs) or round_up(self.depth.extent, SHORTEST_RUN)
+        return 0 if run % SHORTEST_RUN else run
 
     def transposed(self) -> Product:
         """The same sums with the two sides exchanged."""

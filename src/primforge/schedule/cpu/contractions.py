@@ -19,12 +19,12 @@ from primforge.schedule.blocks import ceiling, even_block, round_up
 from primforge.schedule.cpu import outer_product, sweeps
 from primforge.schedule.cpu.costs import product_nanoseconds, vector_widths
 from primforge.schedule.cpu.narrowing import narrowed
-from primforge.schedule.cpu.panels import SHORTEST_RUN, Panels, panels_of, tile_height, tile_vectors
+from primforge.schedule.cpu.panels import Panels, panels_of, tile_height, tile_vectors
 from primforge.schedule.cpu.vectors import CACHE_LINE
 from primforge.schedule.cpu.workspace import OuterRecipe, Source
 from primforge.schedule.patterns import Pattern, describe_product, grid
 from primforge.schedule.problem import weigh
-from primforge.schedule.product import Product
+from primforge.schedule.product import SHORTEST_RUN, Product
 
 _TALLEST_DECODING = 4
 """Words, their values and their factors all need registers."""
@@ -131,23 +131,6 @@ def _fits_first_cache(product: Product, cpu: Capabilities) -> bool:
     return product.maths.total.dtype.bytes_for(product.depth.extent * line) <= cpu.level1_bytes
 
 
-def _decoded_run(product: Product) -> int:
-    """How many steps of the depth share the right side's factors; 0 if too few for a `Decoder`."""
-    if product.maths.sides is None:
-        return 0
-    stored, zero_point, scale = product.maths.sides[1]
-    if (
-        zero_point is not None
-        and stored.dtype.is_integer
-        and (stored.dtype.bits > 16 or zero_point.dtype.bits > 32)
-    ):
-        return 0  # Their difference is exact only in the widest integers.
-    factors = [each for each in (zero_point, scale) if each is not None]
-    runs = [run for run in map(product.run, factors) if run < product.depth.extent]
-    run = math.gcd(*runs) or round_up(product.depth.extent, SHORTEST_RUN)
-    return 0 if run % SHORTEST_RUN else run
-
-
 def _heights(rows: int, tallest: int) -> tuple[int, ...]:
     """As few as serve nearly every number of rows, since each has its own code."""
     shortest = min(_FEW_ROWS + 1, (tallest + 1) // 2)
@@ -212,7 +195,7 @@ def _recipe(
     vectors = panels.width // lanes if panels else tile_vectors(columns, dtype, cpu)
     if not panels and rows <= _FEW_ROWS and columns >= 16 * lanes:
         vectors = 4
-    if right is None and panels and _decoded_run(product):
+    if right is None and panels and product.decoded_run():
         right = "staged from panels"
     column_axis = len(product.batch) + 1
     right = right or _staging(maths.right, patterns, column_axis + 1, column_axis, depth)
@@ -292,7 +275,7 @@ def _launch(name: str, product: Product, cpu: Capabilities, right: Source | None
         "strips_per_block": blocks.strips,
         "height": rows // strips,
         "taller": rows % strips,
-        "run": _decoded_run(product),
+        "run": product.decoded_run(),
         "packed_depth": step.stride // width if isinstance(step, Dimension) else 0,
         "prefetch_pace": ceiling(_right_bytes(product, width), blocks.strips),
         "prefetch_distance": _STREAMING_DISTANCE * (strips == 1),
@@ -338,7 +321,7 @@ def decoding_product(product: Product, cpu: Capabilities) -> Launch | Declined:
     """Compressed weights are decoded in registers, each time that a strip passes over them."""
     if not panels_of(product, cpu):
         return Declined("the right side is not packed in panels")
-    if not _decoded_run(product):
+    if not product.decoded_run():
         return Declined(f"the right side's groups are not multiples of {SHORTEST_RUN} steps")
     has_dot = narrowed(product, cpu).dot is not None
     if has_dot and not product.maths.total.dtype.is_float:

@@ -15,12 +15,10 @@ from primforge.ir.capabilities import Capabilities
 from primforge.ir.stage import Packable
 from primforge.schedule.blocks import ceiling
 from primforge.schedule.cpu.narrowing import integer_instruction
-from primforge.schedule.product import Product
+from primforge.schedule.product import SHORTEST_RUN, Product
 
 _MAX_HEIGHT = 8
 """Each row of a tile needs a general register for its address."""
-SHORTEST_RUN = 8
-"""A word must lie within one group of scales, and a smaller group costs more than its sums."""
 
 
 class Panels(NamedTuple):

@@ -21,6 +21,7 @@ from primforge.ir.stage import (
 from primforge.maths.conversions import value_type
 from primforge.schedule import split
 from primforge.schedule.blocks import ceiling, round_up
+from primforge.schedule.gpu.decoding import decoding_product
 from primforge.schedule.gpu.frame import Setting
 from primforge.schedule.gpu.library import library_product
 from primforge.schedule.gpu.maps import general_map
@@ -101,6 +102,11 @@ class _Chooser:
                 self.schedule.add(step) if isinstance(step, Launch) else self.stage(step)
             return
         self.pass_over("library_product", answer)
+        decoding = _SWITCHED_OFF if self.general_only else decoding_product(product, setting)
+        if isinstance(decoding, Launch):
+            self.schedule.add(decoding)
+            return
+        self.pass_over("decoding_product", decoding)
         rows, columns, depth = (axis.extent for axis in product.axes[-3:])
         if depth == 0 or min(rows, columns) <= _THINNEST_TILE or setting.threads < FEWEST_THREADS:
             self.schedule.account.append("  runs as a Fold: tiles would be mostly empty")

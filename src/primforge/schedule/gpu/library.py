@@ -33,9 +33,12 @@ _LEAST_NANOSECONDS = 5000
 def packed_arrangement(
     shape: tuple[int, ...], role: Packable, dtype: DType, has_library: bool
 ) -> Arrangement:
-    """The library's fastest kernels want the depth contiguous, and our own the columns."""
+    """The library's fastest kernels want the depth contiguous, as `decoding_product` does.
+
+    Our tiles want the columns, and so do scales, which are the tensors with a `run` of 1.
+    """
     batch = [axis for axis in range(len(shape)) if axis != role.columns and axis not in role.depth]
-    by_depth = has_library and dtype in _ACCUMULATORS
+    by_depth = role.run != 1 and (dtype.bits <= 8 or (has_library and dtype in _ACCUMULATORS))
     return Arrangement(
         (*batch, role.columns, *role.depth) if by_depth else (*batch, *role.depth, role.columns)
     )

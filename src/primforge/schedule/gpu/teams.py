@@ -19,14 +19,24 @@ _MOST_IN_ONE_ROUND = 8
 
 class Team:
     def __init__(
-        self, kernel: GroupKernel, gpu: GpuCapabilities, size: int, *, adjacent: bool
+        self,
+        kernel: GroupKernel,
+        gpu: GpuCapabilities,
+        size: int,
+        *,
+        adjacent: bool,
+        thread: Expr | None = None,
     ) -> None:
-        """Members are `adjacent` threads, or else adjacent threads belong to adjacent teams."""
+        """Members are `adjacent` threads, or else adjacent threads belong to adjacent teams.
+
+        In the second case, `thread` may number the group's threads in another order.
+        """
+        self._thread = thread = kernel.thread if thread is None else thread
         self._kernel, self.size, teams = kernel, size, kernel.threads // size
         self._in_step = min(size, gpu.exchanging_threads) if adjacent else 1
         self._stride = 1 if adjacent else teams
-        low = kernel.thread & (size if adjacent else teams) - 1
-        high = kernel.thread >> (size if adjacent else teams).bit_length() - 1
+        low = thread & (size if adjacent else teams) - 1
+        high = thread >> (size if adjacent else teams).bit_length() - 1
         self.member, within = (low, high) if adjacent else (high, low)
         self.number = kernel.group * teams + within
         """Among all the teams of the launch."""
@@ -46,7 +56,7 @@ class Team:
             return value
         shared = kernel.share(dtype.bytes_for(kernel.threads // self._in_step * lanes))
         shift, step = self._in_step.bit_length() - 1, self._stride * lanes
-        own = advance(shared, (kernel.thread >> shift) * lanes, dtype)
+        own = advance(shared, (self._thread >> shift) * lanes, dtype)
         first = advance(own, (self.member >> shift) * -step, dtype)
 
         def gathered(start: Expr, places: range) -> Expr:
