@@ -199,6 +199,7 @@ def test_bounds_that_let_anything_pass_are_mistrusted():
         "--eltwise --alg=exp,relu --alpha=0.25f --beta=2 5x7",
         "--reduction --alg=norm_lp_sum,norm_lp_max --p=inf --eps=0.5 30x4:1x4 0x4:1x4",
         "--softmax --axis=-1 --alg=SOFTMAX_INF_AS_ZERO 40x3 --concat --axis=-2 2x3:4x3",
+        "--lnorm --flags=G --attr-dropout=0.5:1:aBx4b 2x6x0",
         "--mode=B --sum --inplace=true 3x4 --mode=I 3x4 --mode=R 3x4 --mode=S 3x4",
     ],
 )

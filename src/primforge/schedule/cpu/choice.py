@@ -83,7 +83,8 @@ class _Chooser:
     def fold(self, stage: Fold) -> None:
         for problem in problems_of(stage):
             if not stage.maths.passes:
-                self.ask(_TUNED_MAPS, maps.general_map, problem)
+                if problem.elements:  # A stage with rows is not empty, even if each of them is.
+                    self.ask(_TUNED_MAPS, maps.general_map, problem)
                 continue
             direction = reductions.direction_of(problem, self.cpu)
             phases = self.phases(problem, direction) if split.can_split(problem) else []
