@@ -71,6 +71,7 @@ def test_a_bad_setting_is_one_line_and_status_2(capsys, monkeypatch, variable):
     [
         (pf.Unsupported("not\nyet"), 1, "primforge info: error: not yet\n"),
         (MemoryError(), 1, "primforge info: error: out of memory\n"),
+        (OSError("no space left"), 1, "primforge info: error: no space left\n"),
         (KeyboardInterrupt(), 130, ""),
     ],
 )
