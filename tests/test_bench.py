@@ -343,6 +343,13 @@ def test_a_problem_that_is_not_run_says_why(line, status, reason):
     assert bench(run.commands[0]).reasons == run.reasons
 
 
+def test_a_defect_fails_its_problem_and_the_list_goes_on(after_each_call):
+    after_each_call(lambda out: 1 // (out.desc.shape[0] - 2))
+    run = bench("--sum 1 2 3")
+    assert (run.code, run.statuses) == (1, ["PASSED", "FAILED", "PASSED"])
+    assert (run.reasons[1][:17], run.commands[1]) == ("ZeroDivisionError", "--sum 2")
+
+
 def test_an_interrupted_run_has_its_summary(after_each_call):
     def interrupt(out):
         if out.desc.shape == (3,):

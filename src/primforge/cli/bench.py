@@ -9,6 +9,7 @@ import os
 import stat
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING
 
@@ -109,7 +110,7 @@ def _runs(groups: Iterable[tuple[int, Settings]]) -> int:
 
 def _has_room_for_a_bar() -> bool:
     """The lines that go to a pipe may come out on the terminal, in the middle of the bar."""
-    if not sys.stderr.isatty():
+    if sys.stdout is None or sys.stderr is None or not sys.stderr.isatty():
         return False
     try:
         return sys.stdout.isatty() or stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
@@ -155,13 +156,18 @@ def _warn_of_late_options(words: Sequence[str]) -> None:
 
 
 def _attempt_all(problems: Iterable[Problem], report: Report, advance: Callable[[], None]) -> None:
-    from primforge.bench.outcomes import attempt
+    from primforge.bench.outcomes import Outcome, attempt
 
     for index, problem in _numbered(problems):
         if problem.settings.verbosity:
             print(f"run: {problem}", flush=True)
         started = time.perf_counter()
-        outcome = attempt(problem)
+        try:
+            outcome = attempt(problem)
+        except pf.Error:
+            raise
+        except Exception as error:  # A defect of ours is a finding, and needs its command.
+            outcome = Outcome("FAILED", repr(error), tuple(traceback.format_exc().splitlines()))
         lines = report.add(index, problem, outcome, time.perf_counter() - started)
         print("\n".join(lines), flush=True)
         advance()
