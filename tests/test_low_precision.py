@@ -126,7 +126,8 @@ def test_few_rows_decode_in_registers(rows, source, stored, group, zero_point):
     check(Call("matmul", arguments, style="class"))
     described = pf.Desc((rows, 1280), source), pf.Desc((1280, 1100), stored, "any")
     layer = pf.Matmul(*described, weights_scale=pf.Desc(factors, "f16"), engine=ENGINE)
-    assert layer.implementation.endswith("decoding_product")
+    is_staged = (ENGINE, source) == ("cpu", "f64")  # Its panels have no words.
+    assert layer.implementation.endswith("staged_product" if is_staged else "decoding_product")
 
 
 @pytest.mark.parametrize("stored", ["s8", "u4"])
