@@ -44,9 +44,9 @@ def product(rows, depth, columns, batch=(), weights=Strided(), role="fixed", **m
     return Call("matmul", arguments | more, style="class")
 
 
-def compressed(rows, depth, columns, dtype, group):
+def compressed(rows, depth, columns, dtype, group, source="f32"):
     arguments = {
-        "src": Operand((rows, depth)),
+        "src": Operand((rows, depth), source),
         "weights": Operand((depth, columns), dtype, role="constant"),
         "weights_scale": Operand((depth // group, columns), fill="powers", role="constant"),
     }
@@ -73,6 +73,7 @@ AWKWARD = [
     *[product(41, 2101, 581, role="constant"), product(41, 2101, 581, weights=BY_COLUMNS)] * ON_CPU,
     *[compressed(3, 136, 75, "s4", 8), compressed(19, 136, 75, "u8", 136)] * ON_CPU,
     compressed(5, 96, 37, "u4", 16),
+    compressed(6, 136, 75, "s4", 8, source="u8"),
 ]
 
 

@@ -91,6 +91,29 @@ def compressed_products(draw):
     return Call("matmul", arguments, pick(draw, LIKELY_CONFIGURATIONS), "class")
 
 
+@composite
+def grouped_integer_products(draw):
+    rows, depth = pick(draw, ROWS), pick(draw, [64, 8, 96, 256, 1120, 4200])
+    columns, types = pick(draw, COLUMNS), ["u8", "s8", "s4", "u4"]
+    arguments = {
+        "src": Operand((rows, depth), pick(draw, types), "bits", pick(draw, LAYOUTS)),
+        "weights": weights(draw, (depth, columns), pick(draw, types), "bits"),
+    }
+    groups = grouped(draw, depth, columns)
+    by_rows = pick(draw, [(rows, 1), (), (rows, groups[0]), (rows, groups[0])])
+    for name, shape, odds in (("weights", groups, 4), ("src", by_rows, 2)):
+        if not one_in(draw, odds):
+            arguments[f"{name}_scale"] = Operand(shape, pick(draw, ["f32", "f16"]), "powers")
+        if one_in(draw, 2):
+            arguments[f"{name}_zero_point"] = Operand(shape, pick(draw, types), "bits")
+    return Call("matmul", arguments, pick(draw, LIKELY_CONFIGURATIONS), "class")
+
+
+@cases(80, grouped_integer_products())
+def test_integers_in_groups(call):
+    check(call)
+
+
 @cases(120, integer_products())
 def test_integers_are_exact(call):
     check(call)

@@ -32,8 +32,8 @@ PRECISIONS = {
             "s8 weights with a scale for each output, and u8 activations quantized by row",
             group=-1,
         ),
-        # With only 16 levels, zero points are worth their room. Groups along the depth rule
-        # out the integer instructions, but `fpmath` lets the weights be decoded for bf16's.
+        # With only 16 levels, zero points are worth their room. With them and with many rows,
+        # decoding for the bf16 instruction is quicker than summing each group in integers.
         Precision(
             "s4",
             "bf16",

@@ -16,7 +16,7 @@ from primforge.ir.expr import Expr
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import operand_names
 from primforge.schedule.blocks import ceiling, even_block, round_up
-from primforge.schedule.cpu import outer_product, sweeps
+from primforge.schedule.cpu import integer_runs, outer_product, sweeps
 from primforge.schedule.cpu.costs import product_nanoseconds, vector_widths
 from primforge.schedule.cpu.narrowing import narrowed
 from primforge.schedule.cpu.panels import Panels, panels_of, tile_height, tile_vectors
@@ -200,6 +200,9 @@ def _recipe(
     column_axis = len(product.batch) + 1
     right = right or _staging(maths.right, patterns, column_axis + 1, column_axis, depth)
     tallest = tile_height(vectors, cpu, fused=dot is None or dot.accumulates)
+    left = _left_source(product, patterns, vectors * lanes, cpu)
+    if right == "decoded" and dot:
+        tallest, left = integer_runs.tallest(product, vectors, cpu), "staged"
     heights = _heights(rows, min(tallest, _TALLEST_DECODING) if right == "decoded" else tallest)
     strips = ceiling(rows, heights[0])
 
@@ -210,7 +213,8 @@ def _recipe(
     )
     unroll = unroll if is_fused else 1
     word = panels.word if panels else 1
-    unroll = max(unroll, word) if right == "decoded" else unroll
+    if right == "decoded":
+        unroll = SHORTEST_RUN // dot.steps if dot else max(unroll, word)
     # The strips must fetch every line between them: gaps would also mislead the hardware's
     # prefetcher, which serves a lone strip best unless that is busy decoding.
     turn = _right_bytes(product, unroll * (dot.steps if dot else 1) * vectors * lanes)
@@ -218,7 +222,7 @@ def _recipe(
     if right not in _IN_PANELS or (strips == 1 and right != "decoded"):
         prefetches = 0
     return OuterRecipe(
-        maths, patterns, heights, vectors, _left_source(product, patterns, vectors * lanes, cpu),
+        maths, patterns, heights, vectors, left,
         right, unroll, prefetches, *_epilogue(product, patterns, cpu),
         dot, word, strips == 1,
     )  # fmt: skip
@@ -287,7 +291,7 @@ def _launch(name: str, product: Product, cpu: Capabilities, right: Source | None
         f"tiles of {height} x {width}{f' by {product.dot.instruction}' if product.dot else ''}, "
         f"blocks of {min(blocks.chunk, depth)} x {blocks.block}, "
         f"left side {recipe.left}, right side {recipe.right}",
-        outer_product.generate,
+        (integer_runs if right == "decoded" and product.dot else outer_product).generate,
         recipe,
         arguments,
         grid(arguments, [*batch, ceiling(columns, blocks.group), ceiling(strips, blocks.strips)]),
@@ -319,11 +323,14 @@ def packed_product(product: Product, cpu: Capabilities) -> Launch | Declined:
 
 def decoding_product(product: Product, cpu: Capabilities) -> Launch | Declined:
     """Compressed weights are decoded in registers, each time that a strip passes over them."""
-    if not panels_of(product, cpu):
+    if not (panels := panels_of(product, cpu)):
         return Declined("the right side is not packed in panels")
     if not product.decoded_run():
         return Declined(f"the right side's groups are not multiples of {SHORTEST_RUN} steps")
     has_dot = narrowed(product, cpu).dot is not None
+    dot = integer_runs.instruction_for(product, panels, cpu)
+    if dot and (not has_dot or product.rows.extent <= _MOST_ROWS_TO_DECODE_FOR // 2):
+        return _launch("decoding_product", product._replace(dot=dot), cpu, "decoded")
     if has_dot and not product.maths.total.dtype.is_float:
         return Declined("a dot-product instruction is quicker, once the right side is staged")
     if product.rows.extent > _MOST_ROWS_TO_DECODE_FOR // (4 if has_dot else 1):

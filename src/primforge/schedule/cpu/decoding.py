@@ -33,7 +33,16 @@ class Run(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, operands: Operands, side: Side, panels: Panels, dtype: DType) -> None:
+    def __init__(
+        self,
+        operands: Operands,
+        side: Side,
+        panels: Panels,
+        dtype: DType,
+        zero_type: DType | None = None,
+    ) -> None:
+        """Zero points come as `zero_type` if that is given, which is as wide as `dtype`."""
+        self.types = zero_type or dtype, dtype
         self.operands, self.kernel, self.side, self.dtype = operands, operands.kernel, side, dtype
         self.width, self.word = panels
         self.name, self.lanes = side.stored.attribute, operands.cpu.lanes(dtype)
@@ -53,8 +62,10 @@ class Decoder:
         with kernel.loop(aligned, depth.stop, length, never_empty=True) as start:
             first, stop = greater(start, depth.first), lesser(start + length, depth.stop)
             zero_points, scales = (
-                [] if each is None else self._line(each, lambda column: at(column, start), columns)
-                for each in factors
+                []
+                if each is None
+                else self._line(each.cast(dtype), lambda column: at(column, start), columns)
+                for each, dtype in zip(factors, self.types, strict=True)
             )
             for each in (each for each in factors if each is not None):
                 self._prefetch(each.attribute, at(columns.first, start + _RUNS_AHEAD * length))
@@ -70,11 +81,11 @@ class Decoder:
 
     def _line(self, factor: Expr, at: Callable[[Expr], Position], columns: Range) -> list[Expr]:
         """A panel is padded to its width and the factors are not, so the last goes by a buffer."""
-        kernel, lanes, dtype = self.kernel, self.lanes, self.dtype
+        kernel, lanes, dtype = self.kernel, self.lanes, factor.dtype
         zero, offsets = constant(0, dtype), range(0, self.width, lanes)
 
         def read(column: Expr, span: Span) -> Expr:
-            (value,) = self.operands.evaluate([factor.cast(dtype)], at(column), span, {})
+            (value,) = self.operands.evaluate([factor], at(column), span, {})
             return broadcast(value, lanes)
 
         line = [kernel.variable(zero, lanes) for _ in offsets]

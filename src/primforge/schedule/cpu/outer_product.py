@@ -39,7 +39,7 @@ _PIPELINED_SUMS = 8
 """Two multiply-add units, with a latency of four."""
 
 
-class _Generator(Workspace):
+class OuterProduct(Workspace):
     def __init__(self, recipe: OuterRecipe, cpu: Capabilities) -> None:
         super().__init__(recipe, cpu)
         self.values = [write.value for write in self.maths.writes]
@@ -94,7 +94,7 @@ class _Generator(Workspace):
                         self.multiply_tile([], column, ragged, None)
                     lefts = [self.left_row(top + row) for row in range(height)]
                     if recipe.right == "decoded":
-                        totals = self.decode_and_multiply(lefts, column, strip - first_strip)
+                        totals = self.decode_and_multiply(lefts, top, column, strip - first_strip)
                     else:
                         totals = self.multiply_tile(lefts, column, ragged, strip - first_strip)
                     self.deliver(totals, top, column, last & (column < ragged))
@@ -213,7 +213,7 @@ class _Generator(Workspace):
         return totals
 
     def decode_and_multiply(
-        self, lefts: list[Callable[[Expr], Expr]], column: Expr, strip: Expr
+        self, lefts: list[Callable[[Expr], Expr]], top: Expr, column: Expr, strip: Expr
     ) -> list[list[Expr]]:
         kernel, decoder, unroll = self.kernel, self.decoder(), self.recipe.unroll
         panel, prefetch = kernel.let(self.packed_panel(column)), self.prefetcher(column, strip)
@@ -296,4 +296,4 @@ class _Generator(Workspace):
 
 
 def generate(recipe: OuterRecipe, cpu: Capabilities) -> Kernel:
-    return _Generator(recipe, cpu).generate()
+    return OuterProduct(recipe, cpu).generate()

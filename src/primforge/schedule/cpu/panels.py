@@ -51,8 +51,9 @@ def _word(role: Packable, dtype: DType, cpu: Capabilities) -> int:
         return 1
     if dtype.bits == 4 or dtype is BF16:
         return 32 // dtype.bits
-    dot = None if role.run else integer_instruction(role.source, dtype, cpu)
-    return 1 if dot is None else dot.steps  # Any other type is widened by its load.
+    if (dot := integer_instruction(role.source, dtype, cpu)) is None:
+        return 1  # It is widened by its load.
+    return 32 // dtype.bits if role.run else dot.steps
 
 
 def packed_arrangement(
