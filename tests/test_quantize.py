@@ -120,6 +120,8 @@ def test_the_record_feeds_a_product(dtype):
     layer = pf.Matmul(pf.Desc.of(x), q.dst, weights_scale=q.scale, weights_zero_point=q.zero_point)
     restored = pf.reorder(q.dst, dtype="f32", src_scale=q.scale, src_zero_point=q.zero_point)
     assert abs(np.asarray(restored) - w).max() <= q.scale.max()
+    with pytest.raises(pf.InvalidArgument, match=r"weights is a pf\.Record.* its \.dst"):
+        pf.matmul(x, q)
     assert np.allclose(layer(x), x @ np.asarray(restored), atol=1e-4)
 
 

@@ -76,6 +76,15 @@ def test_a_reduction_of_nothing_is_its_identity(algorithm, dtype):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "limits"), [("s4", [7, -8]), ("u4", [15, 0]), ("s8", [127, -128])]
+)
+@pytest.mark.parametrize("zero_point", [None, 3])
+def test_an_extreme_of_nothing_is_the_limit_of_the_sources_type(dtype, limits, zero_point):
+    src, keywords = sample((0,), dtype), {"dtype": "s32", "src_zero_point": zero_point}
+    assert [pf.reduction(src, each, **keywords) for each in ("min", "max")] == limits
+
+
+@pytest.mark.parametrize(
     ("shape", "axes"), [((2_000_000, 3), 0), ((200_000, 40), 0), ((1500, 3, 1500), (0, 2))]
 )
 def test_sums_along_outer_axes_are_as_accurate_as_pairwise_ones(configuration, shape, axes):

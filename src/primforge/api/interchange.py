@@ -349,6 +349,11 @@ def unknown_type(argument: str, dtype: object) -> Error:
 
 
 def _not_an_array(value: object, argument: str, detail: str = "") -> Error:
+    if type(value).__name__ == "Record" and type(value).__module__ == "primforge":
+        return InvalidArgument(
+            f"{argument} is a pf.Record, which holds several results: it must be one tensor. Pass "
+            "its .dst, and any .scale and .zero_point as keywords, such as weights_scale."
+        )
     return InvalidArgument(
         f"{argument} is {shown(value)}: it must be an array, a Tensor, a number of at "
         f"most 64 bits, or lists of such numbers that are equally long at each depth.{detail}"

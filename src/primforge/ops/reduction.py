@@ -9,7 +9,7 @@ from primforge.core import checks
 from primforge.core.dtypes import S32, S64, U64
 from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Arrangement
-from primforge.ir.expr import Expr
+from primforge.ir.expr import Expr, constant
 from primforge.ir.stage import FoldMaths, Plan, Reduce, ReduceKind, reduced
 from primforge.maths.elementary import maximum, power_by
 from primforge.maths.integers import narrowest, value_range
@@ -93,7 +93,12 @@ class Reduction(Operation):
         else:
             value = _widened(value, kind, count)
         total = result = reduced(0, value.dtype)
-        if algorithm == "mean":
+        source_type = context.tensors["src"].dtype
+        if count == 0 and kind in ("min", "max") and value.dtype.is_integer:
+            # The limit is the source's, and not that of the wider type that holds its values.
+            limit = source_type.highest if kind == "min" else source_type.lowest
+            result = constant(limit, value.dtype)
+        elif algorithm == "mean":
             result = to_real(total) / builder.scalar(count, builder.real)
         elif algorithm in _NORMS:
             floor = builder.scalar(eps, builder.real)

@@ -83,6 +83,8 @@ def power(x: Estimate, exponent: Estimate | float) -> Estimate:
 def _pow(x: Estimate, alpha: float, beta: float) -> Estimate:
     if x.is_integer and beta.is_integer() and 0 <= beta <= 64:
         return closed(lambda each: each.astype(object) ** int(beta), x) * _parameter(x, alpha)
+    if alpha == 0:  # It is 0 wherever it is defined, and so is its limit.
+        return real(lambda each: np.where(np.isnan(each), each, 0.0), power(x, beta), ulps=0)
     return power(x, beta) * alpha
 
 
