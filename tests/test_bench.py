@@ -181,6 +181,10 @@ def test_bounds_that_let_anything_pass_are_mistrusted():
         "--matmul --runtime_dims_masks=7:6 --strides=40x9x1::40x1x4 --wtag=acb "
         "--attr-post-ops=select:f32.per_oc:3.acb+sum:2+mul:s8:7:abx:60x20x2 2x3x4:1x4x5",
         "--matmul --dt=s64,boolean 3x0:0x4 5x7:7x3",
+        "--matmul --dt=u8:s8:s32 --encoding=:packed+0.9: 2x3x70:1x70x20",
+        "--matmul --grouped=0:3:1+0+2:2 --bia-dt=f32 --attr-scales=src:1+wei:7:f32:8x1 "
+        "--attr-post-ops=mul:f32:0+mul:f16:3:grouped 3x16:3x16x5",
+        "--matmul --grouped=1:3:4+0+2 --dtag=acb 3x6:6x5",
         "--matmul --encoding=coo+0.5::,:csr: --attr-scales=,wei:per_oc --bia-dt=f32 20x30:30x10",
         "--matmul --dt=bf16 --attr-dropout=0.25:2:ba:5 --attr-rounding-mode=dst:stochastic:3 "
         "--attr-scratchpad=user 20x70:70x30",
@@ -318,8 +322,11 @@ def test_a_post_ops_parameters_default_to_zero_and_its_scale_multiplies():
         ("--reorder --cross-engine=cpu2gpu 2", "SKIPPED", "the engine is the CPU"),
         ("--conv --alg=direct --attr-post-ops=dw:k3s1p1 ic3ih5oc3kh1", "UNIMPLEMENTED", "--conv"),
         ("--eltwise --dir=BWD_D 2", "UNIMPLEMENTED", "backward"),
-        ("--matmul --encoding=:packed+0.5: 2x2:2x2", "UNIMPLEMENTED", "packed"),
-        ("--matmul --grouped=0:2:1+1 2x2:2x2x2", "UNIMPLEMENTED", "grouped"),
+        ("--matmul --encoding=:packed+0.5: 2x2:2x2", "SKIPPED", "numbers of 8 bits"),
+        ("--matmul --dt=s8 --encoding=packed:: 2x2:2x2", "SKIPPED", "only weights"),
+        ("--matmul --encoding=csr:: --grouped=0:2:1+1 2x2:2x2x2", "SKIPPED", "sparse too"),
+        ("--matmul --grouped=0:2:1+2 2x2:2x2x2", "INVALID_ARGUMENTS", "add up to 3"),
+        ("--matmul --grouped=1:2:1+1 2x2:2x2x2", "INVALID_ARGUMENTS", "MxK:KxN"),
         (
             "--matmul --attr-scales=src:mx:e8m0:1x32 2x32:32x2",
             "INVALID_ARGUMENTS",

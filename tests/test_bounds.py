@@ -26,6 +26,7 @@ from tests.support.compare import (
     sample,
     substitute,
 )
+from tests.support.encodings import grouped_call, packed_call
 from tests.support.guarded import guarded, guarded_bytes
 from tests.support.processes import run_python
 from tests.support.strategies import MULTIPLIER, PRIMITIVES, SEED, Dice
@@ -69,6 +70,8 @@ AWKWARD = [
     product(5, 7, 3, batch=(9,)),
     product(3, 131, 23, weights=BY_COLUMNS),
     product(7, 35, 69),
+    grouped_call((1, 0, 9), 35, 21, spare=1),
+    packed_call(7, 35, 69),
     product(37, 29, 43, post_ops=[reference.Eltwise("tanh")]),
     *[product(41, 2101, 581, role="constant"), product(41, 2101, 581, weights=BY_COLUMNS)] * ON_CPU,
     *[compressed(3, 136, 75, "s4", 8), compressed(19, 136, 75, "u8", 136)] * ON_CPU,

@@ -79,7 +79,7 @@ def test_only_the_documented_members_are_public_and_none_can_be_set():
     desc = Desc((2,), "f32")
     names = {name for name in dir(desc) if not name.startswith("_")}
     members = {"shape", "dtype", "strides", "nbytes", "subtensor", "reshape", "permute"}
-    assert names == members | {"of", "csr", "coo"}
+    assert names == members | {"of", "csr", "coo", "grouped", "packed"}
     with pytest.raises(AttributeError):
         desc.shape = (3,)
 

@@ -221,3 +221,17 @@ def test_a_link_in_the_place_of_the_perf_map_is_not_followed(tmp_path):
     """
     assert run_python(script, PRIMFORGE_PERF_MAP=1).startswith("9.0 PRIMFORGE_PERF_MAP is set")
     assert not (tmp_path / "precious").exists()
+
+
+def test_a_grouped_product_names_its_axis_and_its_groups(capsys):
+    rows = pf.Tensor(pf.Desc.grouped((5, 8), "f32", 2), (ones(5, 8), [1, 5]))
+    depth = pf.Tensor(pf.Desc.grouped((3, 5), "f32", 2, axis=1), (ones(3, 5), [1, 5]))
+    by_group = {"src_scale": ones(2, 1, 2), "post_ops": [pf.post.binary("mul", ones(2, 1, 1))]}
+    with verbose("profile_exec"):
+        pf.matmul(rows, ones(2, 8, 4), ones(2, 4), weights_scale=ones(2, 2, 4), **by_group)
+        pf.matmul(depth, rows)
+    first, second = capsys.readouterr().out.splitlines()[-2:]
+    assert "src:f32::sparse:grouped:0:2::f0 wei:f32::blocked:abc::f0" in first
+    assert ",5x8:2x8x4," in first
+    assert "src:f32::sparse:grouped:1:2::f0 wei:f32::sparse:grouped:0:2::f0" in second
+    assert ",3x5:5x8," in second

@@ -80,6 +80,9 @@ def sample(shape, dtype="f32", fill="small", seed=0):
     elif fill == "varied":
         values = random.integers(-127, 128, shape) / (4 if row.is_float else 1)
         values = np.fmod(values, 7.5) if row.bits == 4 else values
+    elif fill == "sparse":  # From no zeros in the first column to no values in the last.
+        is_kept = random.random(shape) >= np.linspace(0, 1, shape[-1])
+        values = random.integers(-128, 128, shape) * is_kept
     elif fill == "normal":
         values = random.standard_normal(shape) * (1 if row.is_float else 3)
     elif fill == "powers":
@@ -351,6 +354,8 @@ class Call:
     configuration: Configuration = CONFIGURATIONS[0]
     style: str = "function"
     """Or "class", "bound" or "pickled"."""
+    form: object = None
+    """One of tests/support/encodings.py, which turns dense operands into grouped or packed ones."""
 
 
 def _keywords(arguments):
@@ -431,7 +436,7 @@ def _run(call, placed, expected):
 def expected_of(call, place=lambda _, operand: Placed(operand).values):
     arguments = substitute(call.arguments, "", place)
     arguments.pop("layout", None)
-    return getattr(reference, call.name)(**arguments)
+    return (call.form.expected if call.form else getattr(reference, call.name))(**arguments)
 
 
 def check(call, thread_counts=()):
@@ -443,6 +448,8 @@ def check(call, thread_counts=()):
         # On a device, two tensors in three lie there, and the third is copied by the call.
         if ENGINE != "cpu" and (operand.seed + len(placed)) % 3:
             placed[name].move_to(ENGINE)
+        if call.form:
+            placed[name].argument = call.form.encoded(name, placed[name].argument)
         return placed[name].values
 
     expected, results = expected_of(call, place), []

@@ -90,6 +90,12 @@ CASES = {
         "nnz:20,20x30:30x4",
         "--matmul --dt=f32:f32:f32 --wtag=ab --dtag=ab --encoding=csr+0.966666667:: 20x30:30x4",
     ),
+    "sparse, packed": (
+        lambda: pf.matmul(ones(4, 30, dtype="u1"), pf.Tensor(pf.Desc.packed((30, 20), "s8", 9))),
+        "matmul,undef,src:u8::blocked:ab::f0 wei:s8::sparse:packed::f0 dst:s32::blocked:ab::f0,,"
+        "nnz:9,4x30:30x20",
+        "--matmul --dt=u8:s8:s32 --stag=ab --dtag=ab --encoding=:packed+0.985: 4x30:30x20",
+    ),
     "sparse layer": (
         lambda: pf.inner_product(ones(4, 30), SPARSE, weights_scale=ones(20, 1)),
         "inner_product,forward_inference,src:f32::blocked:ab::f0 wei:f32::sparse:csr::f0 "

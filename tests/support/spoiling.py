@@ -15,7 +15,7 @@ from primforge.bench import reference
 from tests.support.compare import post_op, sample
 from tests.support.junk import fail, fail_unprintably, junk, malformed_tag, meaning_of
 
-PRIMITIVES = [key for key in OPERATIONS if not key.startswith("sparse_")]
+PRIMITIVES = [key for key, operation in OPERATIONS.items() if key == operation.name]
 KEYWORDS = [*Options.__annotations__, "junk"]
 
 # What to try for a parameter that is not a tensor. A new name needs a line here only if it has no

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from primforge.api import encoded_primitive
+from primforge.api.encoded_product import ENCODED, SIDES
 from primforge.api.operations import OPERATIONS
 from primforge.api.primitive import Primitive
 from primforge.api.quantizing import Dynamic, as_a_reorder
@@ -40,31 +42,40 @@ class Quantize(Reorder):
 
 
 class _Product(Primitive):
-    """With a sparse side it turns into a subclass, so that dense calls pay nothing for those."""
+    """With a side that is not dense it turns into a subclass, so that dense calls pay nothing."""
 
     def _describe(self, name: str, tensors: dict[str, Any], options: Mapping[str, Any]) -> None:
-        if is_sparse(tensors["src"]) or is_sparse(tensors["weights"]):
+        if name == "matmul" and any(isinstance(tensors[side], ENCODED) for side in SIDES):
+            self._become_encoded(encoded_primitive.create(self, tensors, options))
+        elif is_sparse(tensors["src"]) or is_sparse(tensors["weights"]):
             self._become_sparse(make_front(name, tensors, options))
         else:
             super().__init__(OPERATIONS[name], (), tensors, options)
 
     def _become_sparse(self, front: Front) -> None:
         public: type = type(self)
-        object.__setattr__(self, "__class__", _sparse_twin(public))
+        object.__setattr__(self, "__class__", _twin(public, SparsePrimitive))
         object.__setattr__(self, "_front", front)
+
+    def _become_encoded(self, encodings: encoded_primitive.Encodings) -> None:
+        public: type = type(self)
+        object.__setattr__(self, "__class__", _twin(public, encoded_primitive.EncodedPrimitive))
+        object.__setattr__(self, "_encodings", encodings)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if type(state) is dict and "sparse" in state:
             self._become_sparse(restore_front(state))
+        elif type(state) is dict and "encoded" in state:
+            self._become_encoded(encoded_primitive.restore(self, state))
         else:
             super().__setstate__(state)
 
 
 @functools.cache
-def _sparse_twin(public: type) -> type:
+def _twin(public: type, kind: type) -> type:
     """What a user's subclass overrides must still come first."""
     ours = next(each for each in public.__mro__ if each in (Matmul, InnerProduct))
-    bases = (SparsePrimitive, public) if public is ours else (public, _sparse_twin(ours))
+    bases = (kind, public) if public is ours else (public, _twin(ours, kind))
     return type(public.__name__, bases, {"__module__": public.__module__, "_public": public})
 
 

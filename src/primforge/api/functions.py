@@ -8,12 +8,15 @@ from typing import Any, Unpack
 from numpy import ndarray
 
 from primforge.api.dispatch import call
+from primforge.api.encoded_product import ENCODED, encoded_call
 from primforge.api.operations import OPERATIONS
+from primforge.api.packed_tensor import PackedTensor, packing_reorder
 from primforge.api.quantizing import Dynamic, as_a_reorder
 from primforge.api.request import Options, OptionsButDtype, OptionsButSave, listed_sources, present
 from primforge.api.sparse_interchange import is_sparse
 from primforge.api.sparse_product import sparse_call
 from primforge.api.tensor import Tensor
+from primforge.core.encoded_descriptions import PackedDesc
 
 _DENSE = frozenset((ndarray, Tensor))
 """The usual arguments, which are spared the two calls that would tell the same."""
@@ -21,6 +24,12 @@ _DENSE = frozenset((ndarray, Tensor))
 
 def reorder(src: object, **options: Unpack[Options]) -> Any:
     """The values of `src` in another `dtype` or `layout`."""
+    if (
+        type(src) is PackedTensor
+        or type(options.get("layout")) is PackedDesc
+        or type(options.get("out")) is PackedTensor
+    ):
+        return packing_reorder(src, options)
     return call(OPERATIONS["reorder"], (), {"src": src}, options)
 
 
@@ -40,11 +49,17 @@ def quantize(
 
 
 def matmul(src: object, weights: object, bias: object = None, **options: Unpack[Options]) -> Any:
-    """`src @ weights + bias`, with NumPy's rules for batches and for vectors. One may be sparse."""
+    """`src @ weights + bias`, with NumPy's rules for batches and for vectors.
+
+    One side may be sparse, `weights` may be packed, and either or both may be grouped.
+    """
     tensors = present({"src": src, "weights": weights}, bias=bias)
-    if type(src) is type(weights) in _DENSE or not (is_sparse(src) or is_sparse(weights)):
-        return call(OPERATIONS["matmul"], (), tensors, options)
-    return sparse_call("matmul", tensors, options)
+    if type(src) is not type(weights) or type(src) not in _DENSE:
+        if isinstance(src, ENCODED) or isinstance(weights, ENCODED):
+            return encoded_call(tensors, options)
+        if is_sparse(src) or is_sparse(weights):
+            return sparse_call("matmul", tensors, options)
+    return call(OPERATIONS["matmul"], (), tensors, options)
 
 
 def inner_product(

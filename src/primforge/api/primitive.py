@@ -110,9 +110,11 @@ class Primitive:
             raise AttributeError("a primitive is immutable: make another")
         object.__setattr__(self, name, value)
 
-    def _values(self, tensors: tuple[Any, ...], named: dict[str, Any]) -> list[Any]:
-        """The run-time tensors, in the order of the definition's names."""
-        names, positional = self._definition.names, self._positional
+    def _values(
+        self, tensors: tuple[Any, ...], named: dict[str, Any], names: list[str]
+    ) -> list[Any]:
+        """The run-time tensors, in the order of `names`."""
+        positional = self._positional
         if self._definition.request.operation.takes_list:
             tensors, named = self._spread_lists(tensors, named)
         elif not named and len(tensors) == len(names) and positional == names:
@@ -198,7 +200,7 @@ class Primitive:
         try:
             scratchpad = self._take_scratchpad(named) if named else self._scratchpad
             values, outs = (
-                self._values(tensors, named),
+                self._values(tensors, named, self._definition.names),
                 self._outs if out is None else by_field(out),
             )
             stream = self._stream if stream is None else stream
@@ -214,7 +216,7 @@ class Primitive:
         try:
             scratchpad = self._take_scratchpad(named)
             values, outs = (
-                self._values(tensors, named),
+                self._values(tensors, named, self._definition.names),
                 self._outs if out is None else by_field(out),
             )
             # Views of our own, so that nothing done to the caller's array objects moves the memory.
@@ -237,9 +239,13 @@ class Primitive:
         arrays = map(pinned_view, arguments[2:])
         return functools.partial(definition.launch, *arguments[:2], *arrays)
 
+    def _descs(self) -> dict[str, Desc]:
+        """As the user knows the tensors."""
+        return self._definition.descs
+
     def desc(self, name: str) -> Desc:
         """The description chosen for an argument or a result. It is never "any"."""
-        descs = self._definition.descs
+        descs = self._descs()
         public = {each.removeprefix("dst."): desc for each, desc in reversed(descs.items())}
         name = checks.choice(name, "desc: name", [*public, "scratchpad"])
         if name == "scratchpad":
@@ -255,7 +261,7 @@ class Primitive:
         """The plan: each stage, the schedules passed over and why, and the kernel that runs."""
         definition = self._definition
         lines = [f"{definition.request.operation.name} on {definition.backend.name}"]
-        for name, desc in definition.descs.items():
+        for name, desc in self._descs().items():
             note = ", constant" if name in definition.constants else ""
             if None in desc.shape and name in definition.examples:
                 note = f", shown here for {definition.examples[name].layout.shape}"
@@ -277,7 +283,7 @@ class Primitive:
         return "\n".join(source(launch, assembly=assembly) for launch in kernels.values())
 
     def __repr__(self) -> str:
-        listed = ", ".join(f"{name}={desc!r}" for name, desc in self._definition.descs.items())
+        listed = ", ".join(f"{name}={desc!r}" for name, desc in self._descs().items())
         return f"<{type(self).__name__} {listed}>"
 
     def __getstate__(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from primforge.api.memory import (
 )
 from primforge.core.description import Desc, describe, element_type, layout_of, simplified
 from primforge.core.dtypes import DType, unpacked
+from primforge.core.encoded_descriptions import EncodedDesc, PackedDesc
 from primforge.core.errors import InvalidArgument, Unsupported, unpickling
 from primforge.core.foreign import shown
 from primforge.core.layout import Layout
@@ -56,6 +57,11 @@ class Tensor:
             from primforge.api.sparse_tensor import SparseTensor  # That module imports this one.
 
             return object.__new__(SparseTensor)
+        if cls is Tensor and isinstance(desc, EncodedDesc):
+            from primforge.api.grouped_tensor import GroupedTensor  # So do these.
+            from primforge.api.packed_tensor import PackedTensor
+
+            return object.__new__(PackedTensor if isinstance(desc, PackedDesc) else GroupedTensor)
         if cls is Tensor and (engine is not None or buffer is not None):
             from primforge.api.placement import choose_device
 
@@ -233,6 +239,8 @@ def asarray(x: object, engine: str | Engine | None = None) -> Tensor:
         from primforge.api.sparse_tensor import as_sparse_tensor
 
         return as_sparse_tensor(x, engine)
+    if isinstance(x, Tensor) and isinstance(x._desc, EncodedDesc):
+        return x._moved(engine)  # type: ignore[attr-defined,no-any-return]
     home, device = home_of(x), choose_device(engine, None, [x])
     if home is not None or device is not None:
         from primforge.api.device_tensor import moved

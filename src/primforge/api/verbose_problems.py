@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from primforge.api.verbose_tensors import Tensors, activation, joined, number, with_rank
 from primforge.core.layout import Layout
+from primforge.core.packing import Packing
 
 
 class Fields(NamedTuple):
@@ -29,6 +30,9 @@ def _in_and_out(tensors: Tensors) -> list[str]:
 
 
 def _entries(tensors: Tensors) -> str:
+    if tensors.encodings.get("weights") == "packed":
+        (nbytes,) = tensors.given_shapes["weights"]
+        return f"nnz:{nbytes - Packing.of(tensors.shape('weights')).nbytes}"
     return f"nnz:{tensors.given_shapes[tensors.sparse][0]}" if tensors.sparse else ""
 
 
@@ -53,7 +57,8 @@ def _matmul(tensors: Tensors, _: object) -> Fields:
     if has_rows != has_columns:
         *batch, last = range(tensors.rank("dst"))
         tensors.permute("dst", (*batch, last, None) if has_rows else (*batch, None, last))
-    tensors.widen(max(2, tensors.rank("dst")), "src", "weights", "dst")
+    if not tensors.groups:
+        tensors.widen(max(2, tensors.rank("dst")), "src", "weights", "dst")
     bias = [tensors.masked_descriptor("bias", "bia")] if "bias" in tensors else []
     source, result = _in_and_out(tensors)
     descriptors = [source, tensors.descriptor("weights", "wei"), *bias, result]

@@ -15,6 +15,8 @@ from primforge.core.layout import Layout
 from primforge.core.tags import format_tag, nearest_arrangement
 from primforge.maths.activations import ACTIVATIONS
 from primforge.maths.post_ops import PostOp
+from primforge.ops.grouped_matmul import GroupedMatmul
+from primforge.ops.packed_matmul import PackedMatmul
 from primforge.ops.sparse_matmul import SparseOperation
 
 _SCALED_AFTER = ("softmax", "layer_norm")
@@ -78,6 +80,19 @@ class Tensors:
         if isinstance(request.operation, SparseOperation):
             self.sparse = request.parameters[0]
             self.layouts[self.sparse] = Layout.row_major(self.shape("extent")[:2])
+        self.encodings = {} if self.sparse is None else {self.sparse: "csr"}
+        """Whatever a sparse side's was, the kernel reads it by rows."""
+        self.groups = self.shape("ends")[0] if isinstance(request.operation, GroupedMatmul) else 0
+        if self.groups:
+            (axis,) = request.parameters
+            other = "weights" if axis else "dst"
+            self.encodings = {
+                "src": f"grouped:{axis}:{self.groups}",
+                other: f"grouped:0:{self.groups}",
+            }
+        elif isinstance(request.operation, PackedMatmul):
+            self.encodings = {"weights": "packed"}
+            self.layouts["weights"] = Layout.row_major(request.parameters[0])
         self._families: dict[str, list[str]] = {}
         for name in self.layouts:
             owner = _owner(name)
@@ -116,8 +131,8 @@ class Tensors:
         head = f"{label or name}:"
         if name not in self:
             return f"{head}undef::undef:::"
-        if name == self.sparse:  # Whatever its encoding was, the kernel reads it by rows.
-            return f"{head}{self.types[name]}::sparse:csr::f0"
+        if name in self.encodings:
+            return f"{head}{self.types[name]}::sparse:{self.encodings[name]}::f0"
         layout = self.layouts[name]
         is_padded = any(each.padding for each in layout.dimensions)
         properties = "a" * (name in self._chosen) + "p" * is_padded
@@ -129,7 +144,9 @@ class Tensors:
         return f"{self.descriptor(name, label)}_mask{self.mask(name)}"
 
     def _quantization(self, name: str, label: str) -> str:
-        pairs = zip(self.shape(_owner(name)), self.shape(name), strict=True)
+        # A grouped tensor's may have one more axis, that of the groups.
+        owner = (self.groups, *self.shape(_owner(name)))[-self.rank(name) :]
+        pairs = zip(owner, self.shape(name), strict=True)
         groups = [whole // own if own > 1 else 1 for whole, own in pairs]
         entry = f"{label}:{self.mask(name)}:{self.types[name]}"
         if all(group == 1 for group in groups):

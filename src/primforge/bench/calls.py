@@ -18,8 +18,6 @@ from primforge.core.dtypes import DTYPES, U8
 
 _LACKING = {
     "backward": "a backward pass",
-    "packed": "the packed encoding",
-    "grouped": "a grouped product",
 }
 
 
@@ -114,6 +112,9 @@ class Call:
 
         def add(name: str, spread: Spread, fill: fills.Fill) -> None:
             shape = self._shape(step.kind, spread.mask, self.case.dst.shape)
+            if spread is step.operand and step.kind == "binary" and spread.mask in (0, "common"):
+                spread = spread._replace(tag="any") if self.case.lone_operand else spread
+                shape = self.case.lone_operand or shape
             self.inputs[name] = Operand(shape, spread.dtype, spread.tag, spread.strides, fill)
 
         name = f"post{len(self._steps)}"

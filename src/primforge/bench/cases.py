@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import primforge as pf
 from primforge.bench import fills
 from primforge.bench.reference import Expected
@@ -23,6 +25,11 @@ class Encoding(NamedTuple):
     sparsity: float
 
 
+class Grouping(NamedTuple):
+    axis: int
+    ends: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Operand:
     shape: Shape
@@ -35,6 +42,9 @@ class Operand:
     """A bit for each size that the primitive is not told in advance."""
     encoding: Encoding | None = None
     on_host: bool = False
+    grouping: Grouping | None = None
+    is_packed: bool = False
+    """Like a grouped one, it is filled as a dense tensor, and takes its form only for the call."""
 
     @property
     def is_open(self) -> bool:
@@ -59,9 +69,23 @@ class Operand:
         if self.encoding is not None:
             describe = pf.Desc.csr if self.encoding.name == "csr" else pf.Desc.coo
             return describe(shape, self.dtype, None if hidden else self.count, self.index_dtype)
+        if at_creation and self.is_packed:
+            return pf.Desc.packed(self.shape, self.dtype)
+        if at_creation and self.grouping:
+            return pf.Desc.grouped(shape, self.dtype, len(self.grouping.ends), self.grouping.axis)
         if self.strides is not None:
             return pf.Desc(shape, self.dtype, strides=self.strides)
         return pf.Desc(shape, self.dtype, "any" if self.is_open else self.tag)
+
+    def encoded(self, dense: pf.Tensor) -> pf.Tensor:
+        """In the form that the primitive was made for. Ends lie beside their values."""
+        if self.is_packed:
+            packed: pf.Tensor = pf.reorder(dense, layout=self.desc(at_creation=True))
+            return packed
+        if self.grouping is None:
+            return dense
+        ends = pf.asarray(np.array(self.grouping.ends), dense.engine)
+        return pf.Tensor(self.desc(at_creation=True), (dense, ends))
 
 
 @dataclass(frozen=True)
@@ -85,6 +109,8 @@ class Case:
     saved_reference: Callable[[Mapping[str, Array]], Mapping[str, Expected]] = lambda inputs: {}
     reference_elements: int | None = None
     """How many of the inputs' elements the reference widens at once, if not all."""
+    lone_operand: Shape | None = None
+    """The shape of a binary post-op's operand whose mask is 0, if that is not one element."""
 
 
 def masked(shape: Shape, bits: int) -> Shape:

@@ -62,6 +62,15 @@ def steps(limit: float, step: float = 1, *, density: float = 1, centre: float = 
     return fill
 
 
+def thinned(others: Fill, zeros: float) -> Fill:
+    """With this share of the values set to 0."""
+
+    def fill(generator: np.random.Generator, count: int, dtype: DType) -> Array:
+        return np.where(generator.random(count) < zeros, 0, others(generator, count, dtype))
+
+    return fill
+
+
 def nonzero(limit: int) -> Fill:
     """For factors and divisors: a 0 would hide the other operand."""
 

@@ -127,7 +127,9 @@ class Trial:
         for name, each in self._inputs.items():
             operand = self.call.inputs[name]
             tensors[name] = (
-                each.tensor() if isinstance(each, Buffer) else each.tensor(operand, self._engine)
+                operand.encoded(each.tensor())
+                if isinstance(each, Buffer)
+                else each.tensor(operand, self._engine)
             )
         outs = {name: buffer.tensor() for name, buffer in self.results.items()}
         if self.call.problem["attr-scratchpad"] == "user":

@@ -20,6 +20,7 @@ from primforge.core.stored_layouts import stored_arrangement, stored_layout
 from primforge.core.tags import format_tag, nearest_arrangement, parse_tag
 
 if TYPE_CHECKING:
+    from primforge.core.encoded_descriptions import GroupedDesc, PackedDesc
     from primforge.core.sparse_description import SparseDesc
 
 Shape = tuple[int | None, ...]
@@ -112,6 +113,22 @@ class Desc:
         from primforge.core.sparse_description import SparseDesc  # That module imports this one.
 
         return SparseDesc("coo", shape, dtype, nnz, index_dtype)
+
+    @staticmethod
+    def packed(shape: Sequence[int], dtype: object, nnz: int | None = None) -> PackedDesc:
+        """8-bit weights (..., K, N) without their zeros, with room for `nnz` other values."""
+        from primforge.core.encoded_descriptions import PackedDesc  # That module imports this one.
+
+        return PackedDesc(shape, dtype, nnz)
+
+    @staticmethod
+    def grouped(
+        shape: Sequence[int | None], dtype: object, groups: int, axis: int = 0
+    ) -> GroupedDesc:
+        """A matrix whose `axis` is shared out among `groups` at run time: (values, ends)."""
+        from primforge.core.encoded_descriptions import GroupedDesc  # That module imports this one.
+
+        return GroupedDesc(shape, dtype, groups, axis)
 
     @property
     def shape(self) -> Shape:
@@ -269,8 +286,17 @@ def arrangement_of(desc: Desc) -> Arrangement:
     return desc._arrangement or nearest_arrangement(desc._layout)
 
 
+def not_for_packed(desc: Desc) -> Unsupported:
+    return Unsupported(
+        f"{desc!r} is packed, and only the weights of matmul and either end of the function "
+        "reorder may be. Use pf.reorder(tensor), which is dense."
+    )
+
+
 def _check_dense(desc: Desc) -> None:
     if desc._arrangement is None and hasattr(desc, "encoding"):
+        if desc.encoding == "packed":
+            raise not_for_packed(desc)
         raise Unsupported(
             f"{desc!r} is sparse, and only one of src and weights in Matmul or InnerProduct may "
             f"be. Describe a dense tensor: Desc({desc.shape}, {desc.dtype!r})."

@@ -38,6 +38,7 @@ class Capabilities:
     dot_products: tuple[DotProduct, ...] = ()
     looks_up: int = 0
     """How many f32 the table of a `look_up` has."""
+    expands_bytes: bool = False
     streaming_bytes: int = 0
     """If not 0, the narrower vector with which memory is best streamed."""
     level1_bytes: int = 32 << 10

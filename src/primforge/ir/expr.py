@@ -245,6 +245,21 @@ def look_up(table: Expr, indices: Expr) -> Expr:
     return node("look_up", table.dtype, table, indices)
 
 
+def pick_bytes(table: Expr, indices: Expr) -> Expr:
+    """One of 16 bytes by each of 16 indices. Only for CPUs."""
+    return node("pick_bytes", table.dtype, table, indices)
+
+
+def expand_bytes(values: Expr, mask: Expr) -> Expr:
+    """The first of 64 bytes in the lanes whose bits are set. For targets with `expands_bytes`."""
+    return node("expand_bytes", values.dtype, values, mask)
+
+
+def count_ones(mask: Expr) -> Expr:
+    """Of a u64. Only for targets that say `expands_bytes`."""
+    return node("count_ones", mask.dtype, mask)
+
+
 def sqrt(x: Expr) -> Expr:
     return node("sqrt", x.dtype, x)
 

@@ -20,6 +20,13 @@ class Let(NamedTuple):
     value: Expr
 
 
+class Define(NamedTuple):
+    """A symbol stands for a value from here on."""
+
+    result: Expr
+    value: Expr
+
+
 class Load(NamedTuple):
     result: Expr
     address: Expr
@@ -110,6 +117,7 @@ class Atomic(NamedTuple):
 
 Statement: TypeAlias = (
     Let
+    | Define
     | Load
     | Store
     | Prefetch

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from primforge.core.dtypes import DType
 from primforge.core.layout import Layout
+from primforge.core.packing import Packing
 from primforge.ir.expr import Expr, node, walk
 
 ReduceKind: TypeAlias = Literal["sum", "product", "max", "min", "max_of_numbers"]
@@ -117,6 +118,18 @@ class ContractionMaths(NamedTuple):
         return reduced(0, self.left.dtype)
 
 
+class Groups(NamedTuple):
+    """The shape is (groups, rows, columns, depth), and each group has only its run of one axis.
+
+    A run starts where the one before ends. Rows that are in none are written as 0.
+    """
+
+    axis: int
+    """The rows or the depth."""
+    ends: str
+    """The access, of s32 and without blocks. Whatever it holds, no other memory may be touched."""
+
+
 class Contraction(NamedTuple):
     """A sum of products. The shape is (*batch, rows, columns, depth), and depth is summed over.
 
@@ -128,6 +141,9 @@ class Contraction(NamedTuple):
     accesses: Mapping[str, Access]
     scalars: Mapping[str, float]
     maths: ContractionMaths
+    groups: Groups | None = None
+    packing: Packing | None = None
+    """The right side's buffer has this form from its offset on. Its layout is as if row-major."""
 
     @property
     def is_empty(self) -> bool:

@@ -27,6 +27,8 @@ class Product(NamedTuple):
     depth: Axis
     dot: DotProduct | None = None
     """The instruction whose types hold the values of both sides."""
+    keeps_sides: bool = False
+    """The rows must stay the rows, since their number is settled only while the kernel runs."""
 
     @property
     def axes(self) -> list[Axis]:
@@ -70,17 +72,22 @@ class Product(NamedTuple):
         return 0 if run % SHORTEST_RUN else run
 
     def transposed(self) -> Product:
-        """The same sums with the two sides exchanged."""
+        """The same sums with the two sides exchanged, if they may be."""
+        if self.keeps_sides:
+            return self
         left, right, _, sides, _ = self.maths
         maths = self.maths._replace(left=right, right=left, sides=sides and (sides[1], sides[0]))
         return self._replace(maths=maths, rows=self.columns, columns=self.rows)
 
 
-def product_of(stage: Contraction) -> Product:
-    maths = stage.maths
+def names_of(maths: ContractionMaths) -> tuple[str, ...]:
     values = [maths.left, maths.right, *(write.value for write in maths.writes)]
     read = [name for value in values for name in operand_names(value)]
-    names = tuple(dict.fromkeys([*(write.name for write in maths.writes), *read]))
+    return tuple(dict.fromkeys([*(write.name for write in maths.writes), *read]))
+
+
+def product_of(stage: Contraction) -> Product:
+    maths, names = stage.maths, names_of(stage.maths)
     layouts = [stage.accesses[name].layout for name in names]
     *outer, columns, depth = (
         whole_axis(size, [layout.dimensions[number] for layout in layouts])

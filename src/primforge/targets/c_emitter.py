@@ -271,6 +271,10 @@ class _Emitter:
             match statement:
                 case ir.Let(value):
                     self.lanes(value)
+                case ir.Define(result, value):
+                    self.names[result] = self.lanes(value)
+                    if result.dtype is POINTER:
+                        self.spaces[result] = "global"
                 case ir.Argument(result, word):
                     self.names[result] = [self.argument(result, word)]
                 case ir.Share(result, size):

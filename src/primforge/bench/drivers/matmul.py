@@ -1,19 +1,20 @@
-"""`--matmul`: batched, dense or sparse, with sizes that may be left to run time."""
+"""`--matmul`: batched or grouped, dense or sparse, with sizes that may be left to run time."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 import primforge as pf
-from primforge.bench import reference
-from primforge.bench.cases import Case, Encoding, Operand, broadcast, masked
-from primforge.bench.drivers import products
+from primforge.bench import fills, reference
+from primforge.bench.cases import Case, Encoding, Meaningless, Operand, broadcast, masked
+from primforge.bench.drivers import groups, products
 from primforge.bench.problems import Driver, Problem
 from primforge.bench.reference.conversion import Array
 from primforge.bench.sparse import Entries
 from primforge.bench.syntax import options, values
 from primforge.bench.syntax.options import Option
 from primforge.bench.syntax.values import Shape
+from primforge.core.dtypes import DTYPES
 
 _encoding_name = values.one_of("the encoding", ("csr", "coo", "packed"))
 
@@ -31,13 +32,6 @@ def _encodings(text: str) -> tuple[Encoding | None, ...]:
 
 def _packed(encodings: tuple[Encoding | None, ...]) -> str | None:
     return "packed" if any(each and each.name == "packed" for each in encodings) else None
-
-
-def _groups(text: str) -> tuple[int, ...]:
-    if not text:
-        return ()
-    axis, count, sizes, largest = values.fields(text, "AXIS:COUNT:SIZE+SIZE:LARGEST")
-    return tuple(map(values.natural, (axis, count, largest or "0", *sizes.split("+"))))
 
 
 def _masks(text: str) -> tuple[int, ...]:
@@ -67,8 +61,25 @@ def _multiply(src: Array | Entries, weights: Array | Entries) -> Array:
     return product
 
 
+def _with_packed_weights(case: Case, sparsity: float) -> Case:
+    """The count of operations stays, since zeros are multiplied like any other weights."""
+    weights = case.inputs["weights"]
+    if DTYPES[weights.dtype].bits != 8 or weights.dtype == "boolean":
+        raise Meaningless(f"packed weights of {weights.dtype}: they are numbers of 8 bits")
+    fill = fills.thinned(weights.fill, sparsity)
+    packed = Operand(weights.shape, weights.dtype, fill=fill, is_packed=True)
+    return replace(case, inputs={**case.inputs, "weights": packed})
+
+
 def _build(problem: Problem) -> Case:
-    shapes, encodings = _shapes(problem), problem["encoding"]
+    shapes = (groups.shapes if problem["grouped"] else _shapes)(problem)
+    encodings = list(problem["encoding"])
+    if problem["grouped"] and any(encodings):
+        raise Meaningless("grouped, and sparse too")
+    if encodings[0] and encodings[0].name == "packed":
+        raise Meaningless("a packed source: only weights can be packed")
+    packed = encodings[1] if _packed(problem["encoding"][1:2]) else None
+    encodings[1] = None if packed else encodings[1]
     tags = problem["stag"], problem["wtag"], problem["dtag"]
     src, weights, dst = map(Operand, shapes, problem.each("dt", 3), tags, problem.strides(3))
     if encodings[2]:
@@ -87,7 +98,10 @@ def _build(problem: Problem) -> Case:
         for name, bits in (("per_oc", last), ("per_dim_1", last), ("per_ocic", last | last >> 1))
     }
     case = Case(pf.Matmul, reference.matmul, inputs, dst, masks=masks)
-    return products.finished(problem, case, src.shape[-1], _multiply)
+    if problem["grouped"]:
+        return groups.finished(problem, case)
+    case = products.finished(problem, case, src.shape[-1], _multiply)
+    return _with_packed_weights(case, packed.sparsity) if packed else case
 
 
 DRIVER = Driver(
@@ -99,7 +113,7 @@ DRIVER = Driver(
         options.tag("dtag", "any"),
         options.STRIDES,
         Option("encoding", _encodings, feature=_packed),
-        Option("grouped", _groups, feature=lambda groups: "grouped" if groups else None),
+        Option("grouped", groups.read, feature=lambda given: "grouped" if given else None),
         Option("runtime_dims_masks", _masks),
         options.BIAS_TYPE,
         Option("bia_mask", values.natural, "2"),
@@ -107,4 +121,5 @@ DRIVER = Driver(
     values.shapes("17x64:64x48", 2, 3),
     _build,
     "sdt bia_dt stag wtag dtag",
+    ("packed", "grouped"),
 )

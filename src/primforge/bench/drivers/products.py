@@ -30,11 +30,12 @@ _SIDES = {"src": "src", "weights": "wei"}
 
 
 def finished(
-    problem: Problem, case: Case, depth: int, multiply: Callable[[Any, Any], Array]
+    problem: Problem, case: Case, depth: int, multiply: Callable[[Any, Any], Array] | None
 ) -> Case:
     """The case with its data, its count of operations and its quickest reference.
 
     `multiply` takes the two sides' values to their product, and need only be exact below 2**24.
+    Without it there is no short cut.
     """
     sides = [case.inputs[name] for name in _SIDES]
     terms = depth * min(each.count / max(1, math.prod(each.shape)) for each in sides)
@@ -43,7 +44,8 @@ def finished(
     quantized = {*problem["attr-scales"], *problem["attr-zero-points"]} & {*_SIDES.values()}
     is_whole = all(each.dtype != "e8m0" for each in sides)
     if (
-        quantized
+        multiply is None
+        or quantized
         or not is_whole
         or min(depth, *[each.count for each in sides]) * _LARGEST**2 >= 2**24
     ):

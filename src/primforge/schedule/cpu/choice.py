@@ -13,10 +13,12 @@ from primforge.schedule import split
 from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.cpu import contractions, maps, reductions
 from primforge.schedule.cpu.dot_product import dot_product
+from primforge.schedule.cpu.expanding_product import expanding_product
+from primforge.schedule.cpu.grouped_product import grouped_product
 from primforge.schedule.cpu.small_product import small_product
 from primforge.schedule.cpu.sparse_product import packed_right, sparse_product
 from primforge.schedule.problem import Problem, problems_of
-from primforge.schedule.product import product_of
+from primforge.schedule.product import Product, product_of
 
 Subject = TypeVar("Subject")
 
@@ -42,7 +44,12 @@ class _Chooser:
         if stage.is_empty:
             return
         self.schedule.account.append(f"{stage.label}: {type(stage).__name__} over {stage.shape}")
-        if isinstance(stage, Contraction):
+        if isinstance(stage, Contraction) and stage.groups:
+            for launch in grouped_product(stage, self.cpu, self.dense_launch):
+                self.schedule.add(launch)
+        elif isinstance(stage, Contraction) and stage.packing:
+            self.schedule.add(expanding_product(stage, self.cpu, self.dense_launch))
+        elif isinstance(stage, Contraction):
             self.contraction(stage)
         elif isinstance(stage, SparseProduct):
             self.sparse(stage)
@@ -63,6 +70,12 @@ class _Chooser:
                 return
             self.schedule.account.append(f"  passed over {candidate.__name__}: {answer.reason}")
         self.schedule.add(general(subject, self.cpu))
+
+    def dense_launch(self, product: Product) -> Launch:
+        """For another kernel to enclose. Several may be tried, so it keeps no account."""
+        answers = (each(product, self.cpu) for each in _TUNED_PRODUCTS if not self.general_only)
+        found = next((each for each in answers if isinstance(each, Launch)), None)
+        return found or contractions.general_product(product, self.cpu)
 
     def contraction(self, stage: Contraction) -> None:
         columns, depth = stage.shape[-2:]

@@ -68,6 +68,8 @@ def _generate(recipe: SmallRecipe, cpu: Capabilities) -> Kernel:
 
 def small_product(product: Product, cpu: Capabilities) -> Launch | Declined:
     rows, columns, depth = (axis.extent for axis in product.axes[-3:])
+    if product.stage.packing:
+        return Declined("the right side is expanded into panels")
     if max(rows, columns, depth) > _LARGEST_SIDE or rows * columns * depth > _MOST_PRODUCTS:
         return Declined("the matrices are not small")
     lanes = min(cpu.lanes(product.maths.total.dtype), max(4, 1 << (columns - 1).bit_length()))

@@ -22,7 +22,9 @@ from primforge.maths.conversions import value_type
 from primforge.schedule import split
 from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.gpu.decoding import decoding_product
+from primforge.schedule.gpu.expansions import expansion
 from primforge.schedule.gpu.frame import Setting
+from primforge.schedule.gpu.grouped_products import grouped_product
 from primforge.schedule.gpu.library import library_product
 from primforge.schedule.gpu.maps import general_map
 from primforge.schedule.gpu.products import FEWEST_THREADS, tiled_product
@@ -93,6 +95,13 @@ class _Chooser:
             self.schedule.add(launch)
 
     def contraction(self, stage: Contraction) -> None:
+        if stage.groups:
+            for launch in grouped_product(stage, self.setting):
+                self.schedule.add(launch)
+            return
+        if stage.packing:
+            launch, stage = expansion(stage, self.setting, self.schedule)
+            self.schedule.add(launch)
         product, setting = product_of(stage), self.setting
         answer = (
             _SWITCHED_OFF if self.general_only else library_product(product, setting, self.schedule)

@@ -52,6 +52,7 @@ _DOT_PRODUCTS = {
     ("usdot", 4): "aarch64.neon.usdot.v4i32.v16i8",
     ("bfdot", 4): "aarch64.neon.bfdot.v4f32.v8bf16",
 }
+_BYTE_SHUFFLES = {"x86_64": "x86.ssse3.pshuf.b.128", "aarch64": "aarch64.neon.tbl1.v16i8"}
 # Functions that the runner calls and that are one instruction: its text and its constraints.
 _INLINE_ASSEMBLY = {
     "x86_64": {
@@ -203,6 +204,10 @@ class _Emitter:
         source = arguments[0].dtype
         if operation == "bitcast":
             return self.write(f"bitcast {self.typed(arguments[0])} to {kind}")
+        if operation == "expand_bytes":
+            # As assembly it needs no feature, which would change the code of every other kernel.
+            text = 'asm "vpexpandb $1, $0 {$2} {z}", "=v,v,^Yk"'
+            return self.invoke(kind, text, [self.typed(argument) for argument in arguments])
         typed = [self.typed(argument, lanes) for argument in arguments]
         if operation in _INSTRUCTIONS:
             column = 0 if source.is_float else 1 if source.kind == "signed" else 2
@@ -221,6 +226,10 @@ class _Emitter:
                 return self.dot_add(value.attribute, lanes, *typed)
             case "look_up":
                 return self.call(kind, "llvm.x86.avx512.permvar.sf.512", typed)
+            case "pick_bytes":
+                return self.call(kind, f"llvm.{_BYTE_SHUFFLES[self.architecture]}", typed)
+            case "count_ones":
+                return self.invoke(kind, 'asm "popcntq $1, $0", "=r,r,~{flags}"', typed)
             case "opaque":
                 return self.invoke(kind, 'asm "", "=r,0"', typed)
             case "where":
@@ -286,6 +295,8 @@ class _Emitter:
             match statement:
                 case ir.Let(value):
                     self.name(value)
+                case ir.Define(result, value):
+                    self.bind(result, self.name(value))
                 case ir.Read(result, variable):
                     self.bind(result, self.variables[variable])
                 case ir.Assign(variable, value):

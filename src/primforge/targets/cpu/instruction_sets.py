@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from primforge.core import settings, system
@@ -96,15 +97,17 @@ def supported() -> tuple[InstructionSet, ...]:
     else:
         present = system.arm_features()
     rows = [row for row in rows if present.issuperset(row.features)]
-    return tuple(replace(row, capabilities=_on_this_machine(row.capabilities)) for row in rows)
+    return tuple(replace(row, capabilities=_on_this_machine(row, present)) for row in rows)
 
 
-def _on_this_machine(capabilities: Capabilities) -> Capabilities:
+def _on_this_machine(row: InstructionSet, present: Collection[str]) -> Capabilities:
+    capabilities = row.capabilities
     # On Zen, 512-bit loads take up to twice as long when stores run a line or three ahead of them
     # within a page, as they do between neighbours on the heap. 256-bit ones are never slower.
     is_zen = capabilities.vector_bytes > 32 and system.processor_name().startswith("AMD")
     return replace(
         capabilities,
+        expands_bytes="avx512vnni" in row.features and "avx512vbmi2" in present,
         streaming_bytes=32 if is_zen else 0,
         level1_bytes=system.cache_bytes(1) or capabilities.level1_bytes,
         level2_bytes=system.cache_bytes(2) or capabilities.level2_bytes,
