@@ -102,5 +102,19 @@ def test_a_sparse_product_compiles(compiling):
     assert "ld.global" in primitive.source("assembly")
 
 
+def test_grouped_and_packed_products_compile_and_keep_their_values_in_registers(compiling):
+    on = {"engine": engines.engine_of(compiling)}
+    tokens = pf.Desc.grouped((64, 2048), "bf16", 32)
+    pf.Matmul(tokens, of(32, 2048, 768, dtype="bf16"), of(32, 768), post_ops=GELU, **on)
+    pf.Matmul(
+        tokens, of(32, 2048, 768, dtype="s4", layout="any"), weights_scale=of(32, 64, 768), **on
+    )
+    pf.Matmul(pf.Desc.grouped((2048, 64), "bf16", 32, axis=1), tokens, **on)
+    pf.Matmul(of(64, 2048, dtype="u8"), pf.Desc.packed((2048, 768), "s8", 9999), **on)
+    for name in ("reduction", "decoding_product", "tiled_product", "fill", "expansion"):
+        assert any(f"{name}_kernel" in text for text in compiling.texts), name
+    assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
+
+
 def test_a_newer_gpu_gets_ptx():
     assert compiler.target_for(9990).startswith("compute_")

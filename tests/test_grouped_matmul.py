@@ -88,6 +88,15 @@ def test_each_group_runs_on_a_tuned_product_and_within_its_memory(name):
         assert seen >= ({name} if ON_CPU else {"tiled_product", "fill"})
 
 
+def test_a_few_rows_of_each_expert_decode_its_weights_in_registers():
+    call = grouped_call(
+        (1, 0, 2, 4), 96, 41, weights={"dtype": "s4"}, weights_scale=factor(4, 3, 41)
+    )
+    with guarded(at_end=True) as seen:
+        check(call)
+    assert "decoding_product" in seen
+
+
 def test_8_bit_products_are_exact_on_every_instruction_set(configuration):
     call = grouped_call(
         (2, 0, 1), 35, 21, weights={"dtype": "s8", "fill": "bits"}, src_zero_point=7

@@ -96,7 +96,7 @@ class _Chooser:
 
     def contraction(self, stage: Contraction) -> None:
         if stage.groups:
-            for launch in grouped_product(stage, self.setting):
+            for launch in grouped_product(stage, self.setting, self.general_only):
                 self.schedule.add(launch)
             return
         if stage.packing:

@@ -16,6 +16,7 @@ from primforge.ir.launch import Launch
 from primforge.ir.stage import Contraction, Write
 from primforge.schedule.blocks import ceiling
 from primforge.schedule.enclosure import Enclosure
+from primforge.schedule.gpu.decoding import decoding_product
 from primforge.schedule.gpu.frame import Frame, Setting, group_kernel
 from primforge.schedule.gpu.operands import Lanes, Operands, Vectors
 from primforge.schedule.gpu.products import FEWEST_THREADS, ProductRecipe, tiled_product
@@ -129,13 +130,15 @@ def _enclosed(
     )
 
 
-def _by_rows(stage: Contraction, setting: Setting) -> Iterator[Launch]:
+def _by_rows(stage: Contraction, setting: Setting, general_only: bool) -> Iterator[Launch]:
     groups, total, columns, _ = stage.shape
     has_tiles = min(total, columns) > _THINNEST_TILE and setting.threads >= FEWEST_THREADS
     # Where most groups are long, starting threads for every row would cost more than it saves.
     thin = LONGEST if not has_tiles else _THINNEST_TILE * (total <= 2 * _THINNEST_TILE * groups)
     if thin:
-        launch = _as_a_reduction(stand_in(stage, 1, 1), setting)
+        row = stand_in(stage, 1, 1)
+        tuned = None if general_only else decoding_product(row, setting)
+        launch = tuned if isinstance(tuned, Launch) else _as_a_reduction(row, setting)
         yield _enclosed(stage, setting, launch, total, launch.tasks, 1, thin)
     if has_tiles:
         # No vector divides an odd length, so none runs along the rows and over a group's end.
@@ -157,10 +160,10 @@ def _by_rows(stage: Contraction, setting: Setting) -> Iterator[Launch]:
     )
 
 
-def grouped_product(stage: Contraction, setting: Setting) -> Iterator[Launch]:
+def grouped_product(stage: Contraction, setting: Setting, general_only: bool) -> Iterator[Launch]:
     assert stage.groups is not None
     if stage.groups.axis == ROWS:
-        yield from _by_rows(stage, setting)
+        yield from _by_rows(stage, setting, general_only)
         return
     groups, rows, columns, total = stage.shape
     has_tiles = min(rows, columns) > _THINNEST_TILE and setting.threads >= FEWEST_THREADS
