@@ -8,6 +8,7 @@ parts of those that are long, and nothing is planned on the host for a new routi
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
@@ -20,7 +21,6 @@ from primforge.ir.stage import Contraction, Write
 from primforge.schedule.blocks import ceiling
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.costs import product_nanoseconds, vector_widths
-from primforge.schedule.cpu.dot_product import DotRecipe
 from primforge.schedule.cpu.operands import Operands
 from primforge.schedule.cpu.sweeps import Range
 from primforge.schedule.cpu.vectors import ZERO
@@ -42,10 +42,11 @@ from primforge.schedule.groups import (
 from primforge.schedule.patterns import Pattern, describe_product
 from primforge.schedule.product import Product
 
-_ONE_STRIP = (8, 6, 4, 3)
-_FEW_STRIPS = (16, 12)
-_DOT_HEIGHTS = (1, 2, 4, 6, 8, 12)
-"""A tile of dot products has one height, and multiplies as if every group filled it."""
+_ONE_STRIP = (8, 6, 4, 3, 2)
+_FEW_STRIPS = (16, 12, 8)
+# A tile of dot products multiplies as if every group filled it, and weights that are read as they
+# lie are read in longer runs for fewer rows. These kernels are small, so there may be more of them.
+_FINER_LENGTHS = {"dot_product": (1, 2, 4, 6, 8, 12), "direct_product": (1, 3, 6, 12)}
 _MANY_ROWS = 256
 _SHORTEST_TRANSPOSE = 8
 """Staging by transposing reads so many lines at once, which a group must then have."""
@@ -205,25 +206,25 @@ def _with_every_height(launch: Launch, shortest: int, longest: int) -> Launch:
 
 def _lengths(launch_for: Callable[[int], Launch]) -> list[int]:
     """The longest group of each launch: the lengths at which the dense rules change their mind."""
-    dots = itertools.takewhile(
-        lambda rows: isinstance(launch_for(rows).recipe, DotRecipe), _DOT_HEIGHTS
-    )
-    if lengths := list(dots):
-        return [*lengths, LONGEST]
+
+    def is_like(rows: int, other: int) -> bool:
+        return launch_for(rows).implementation == launch_for(other).implementation
 
     def has_one_strip(rows: int) -> bool:
         recipe = launch_for(rows).recipe
-        return recipe.is_lone if isinstance(recipe, OuterRecipe) else rows <= _ONE_STRIP[-1]
+        return not isinstance(recipe, OuterRecipe) or recipe.is_lone
 
-    one = next(filter(has_one_strip, _ONE_STRIP), _ONE_STRIP[-1])
-    kind = launch_for(one + 1).implementation
-    few = next((rows for rows in _FEW_STRIPS if launch_for(rows).implementation == kind), None)
-    return [one, LONGEST] if few is None else [one, few, LONGEST]
+    if finer := _FINER_LENGTHS.get(launch_for(1).implementation):
+        return [*itertools.takewhile(lambda rows: is_like(rows, 1), finer), LONGEST]
+    one = next(filter(has_one_strip, _ONE_STRIP), 1)
+    few = (rows for rows in _FEW_STRIPS if rows > one and is_like(rows, one + 1))
+    return [one, *itertools.islice(few, 1), LONGEST]
 
 
 def _by_rows(stage: Contraction, cpu: Capabilities, choose: Choose) -> Iterator[Launch]:
     groups, total, _, depth = stage.shape
 
+    @functools.cache
     def launch_for(longest: int) -> Launch:
         rows = min(longest, _MANY_ROWS)
         product = stand_in(stage, min(groups, ceiling(total, rows)), rows)
