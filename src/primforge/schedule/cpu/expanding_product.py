@@ -125,7 +125,7 @@ def _matrix(kernel: Kernel, batch: Sequence[Expr]) -> Expr:
     return sum(map(Expr.__mul__, batch, steps), constant(0, S64))
 
 
-class _InRegisters(outer_product.Generator):
+class _InRegisters(outer_product.OuterProduct):
     """A cell is a vector of a panel. A lone strip asks for them in order, from the top."""
 
     def right_panel(self, column: Expr, ragged: Expr) -> tuple[Expr, Expr]:
