@@ -215,7 +215,68 @@ class SparseProduct(NamedTuple):
         return math.prod(self.shape[:-4]) * self.shape[-1] == 0
 
 
-Stage: TypeAlias = Fold | Contraction | SparseProduct
+class Window(NamedTuple):
+    """Along one axis, tap j of result o reads the source at (o * stride + j * dilation - padding).
+
+    With a `spacing`, the source's elements lie so far apart, and a tap between two reads nothing.
+    """
+
+    stride: int
+    dilation: int
+    padding: int
+    spacing: int = 1
+
+
+class WindowAxes(NamedTuple):
+    """Where the axes of each tensor come in the shape of a `WindowProduct`. The batch is first."""
+
+    source: range
+    channel: int
+    result: range
+    column: int
+    taps: range
+    depth: int
+    """The channels of one group."""
+
+    @staticmethod
+    def of(rank: int) -> WindowAxes:
+        source, result, taps = (range(at, at + rank) for at in (1, rank + 2, 2 * rank + 3))
+        return WindowAxes(source, source.stop, result, result.stop, taps, taps.stop)
+
+
+class WindowProduct(NamedTuple):
+    """A contraction whose left side is read through windows. Taps that miss it are left out.
+
+    The shape is (batch, *source, channel, *result, column, *taps, depth). `left` varies along the
+    batch, the source and the channel; `right` along the column, the taps and the depth; and the
+    writes along the batch, the result and the column. Each column sums its own group's channels.
+    """
+
+    label: str
+    shape: tuple[int, ...]
+    accesses: Mapping[str, Access]
+    scalars: Mapping[str, float]
+    maths: ContractionMaths
+    windows: tuple[Window, ...]
+    groups: int
+    kind: ReduceKind = "sum"
+    """Any other needs a `right` of the constant 1, and one channel to a group."""
+    flipped: bool = False
+    """The taps of `right` run backward."""
+    may_transform: bool = False
+    """Whether Winograd's rounding errors are permitted."""
+
+    @property
+    def axes(self) -> WindowAxes:
+        return WindowAxes.of(len(self.windows))
+
+    @property
+    def is_empty(self) -> bool:
+        axes = self.axes
+        return any(self.shape[axis] == 0 for axis in (0, *axes.result, axes.column))
+
+
+Stage: TypeAlias = Fold | Contraction | SparseProduct | WindowProduct
 
 
 class Plan(NamedTuple):
@@ -237,3 +298,5 @@ class Packable(NamedTuple):
     """What the left side is stored as."""
     run: int = 0
     """How many steps of the depth share their scales and zero points; 0 if all do."""
+    groups: int = 0
+    """Of a `WindowProduct`, whose depth is its taps and then its channels; otherwise 0."""
