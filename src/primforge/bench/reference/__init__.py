@@ -15,7 +15,16 @@ from primforge.bench.reference.attributes import (
     Prelu,
     Sum,
 )
+from primforge.bench.reference.channel_norms import (
+    batch_norm,
+    batch_norm_statistics,
+    group_norm,
+    group_norm_statistics,
+)
 from primforge.bench.reference.conversion import convert
+from primforge.bench.reference.convolutions import convolution, deconvolution
+from primforge.bench.reference.interpolation import COORDINATES, resampling
+from primforge.bench.reference.neighbourhoods import POOLINGS, lrn, pooling
 from primforge.bench.reference.primitives import (
     REDUCTIONS,
     binary,
@@ -25,8 +34,10 @@ from primforge.bench.reference.primitives import (
     layer_norm,
     layer_norm_statistics,
     matmul,
+    prelu,
     reduction,
     reorder,
+    shuffle,
     softmax,
     sum,
 )
@@ -36,6 +47,8 @@ from primforge.bench.reference.scaling import Dynamic
 __all__ = [
     "ACTIVATIONS",
     "BINARY",
+    "COORDINATES",
+    "POOLINGS",
     "REDUCTIONS",
     "Binary",
     "Custom",
@@ -47,17 +60,28 @@ __all__ = [
     "Stochastic",
     "Sum",
     "activate",
+    "batch_norm",
+    "batch_norm_statistics",
     "binary",
     "concat",
     "convert",
+    "convolution",
+    "deconvolution",
     "dropout_mask",
     "eltwise",
+    "group_norm",
+    "group_norm_statistics",
     "inner_product",
     "layer_norm",
     "layer_norm_statistics",
+    "lrn",
     "matmul",
+    "pooling",
+    "prelu",
     "reduction",
     "reorder",
+    "resampling",
+    "shuffle",
     "softmax",
     "sum",
 ]

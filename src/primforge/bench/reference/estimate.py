@@ -54,10 +54,14 @@ class Estimate:
             return self
         return _rounded(self.values.astype(np.float64), self.error, self.work, ulps=1)
 
-    def blurred(self, ulps: float) -> Estimate:
-        """Allow for rounding inside a function, even where its result happens to be short."""
+    def blurred(self, ulps: float, of: Array | None = None) -> Estimate:
+        """Allow for rounding inside a function, even where its result happens to be short.
+
+        `of` is the size of what is rounded there, if that is not the result's.
+        """
         value = self.as_float()
-        return Estimate(value.values, value.error + ulps * _ulp(value.values, self.work), self.work)
+        extra = ulps * _ulp(value.values if of is None else of, self.work)
+        return Estimate(value.values, value.error + extra, self.work)
 
     def flushed(self) -> Estimate:
         """Allow 0 for the tiniest results, as docs/accuracy.md does for some functions."""
@@ -177,16 +181,22 @@ def count(terms: Estimate, axes: Axes) -> int:
 
 def total(terms: Estimate, axes: Axes) -> Estimate:
     """The sum over `axes`, which stay with size 1, about as accurate as a pairwise sum."""
-    length, error = count(terms, axes), terms.error.sum(axes, keepdims=True)
+    return total_by(lambda each: each.sum(axes, keepdims=True), terms, count(terms, axes))
+
+
+def total_by(add: Callable[[Array], Array], terms: Estimate, length: int) -> Estimate:
+    """The sums that `add` forms, each of at most `length` terms."""
+    error = add(terms.error)
     if terms.is_integer:
         wide = object if _peak(terms.values) * length >= 2**63 else np.int64
-        values = terms.values.astype(wide).sum(axes, keepdims=True)
-        return _integers(values, error != 0, terms.work, _limit(terms))
-    values, magnitude = (
-        each.sum(axes, keepdims=True) for each in (terms.values, abs(terms.values))
-    )
+        return _integers(add(terms.values.astype(wide)), error != 0, terms.work, _limit(terms))
+    values, magnitude = add(terms.values), add(abs(terms.values))
     depth = min(length, 16 + length.bit_length())
     return _summed(values, error, magnitude, _step(terms.values), depth, terms.work)
+
+
+def average(terms: Estimate, axes: Axes) -> Estimate:
+    return total(terms, axes) / count(terms, axes)
 
 
 def product(factors: Estimate, axes: Axes) -> Estimate:
@@ -206,20 +216,31 @@ def extreme(choose: np.ufunc, terms: Estimate, axes: Axes, of_nothing: float) ->
     return Estimate(np.asarray(values, terms.values.dtype), np.asarray(error), terms.work)
 
 
+def finite_sizes(values: Array) -> Array:
+    return np.where(np.isfinite(values), abs(values), 0.0)
+
+
 def matrix_product(left: Estimate, right: Estimate) -> Estimate:
     """NumPy's matmul, with its terms added in any order."""
-    depth = left.shape[-1]
+    return contraction(operator.matmul, left, right, left.shape[-1])
+
+
+def contraction(
+    multiply: Callable[[Array, Array], Array], left: Estimate, right: Estimate, depth: int
+) -> Estimate:
+    """The sums that `multiply` forms, each of at most `depth` products added in any order."""
     if left.is_integer and right.is_integer:
         # f64 is exact below 2^53, and far quicker than NumPy's integer loop.
         small = _peak(left.values) * _peak(right.values) * depth < 2**53
         wide = np.float64 if small else object
-        values = left.values.astype(wide) @ right.values.astype(wide)
+        values = multiply(left.values.astype(wide), right.values.astype(wide))
         return _integers(values, False, left.work, _limit(left, right))
     left, right = left.as_float(), right.as_float()
-    sizes = [np.where(np.isfinite(each.values), abs(each.values), 0.0) for each in (left, right)]
+    sizes = [finite_sizes(each.values) for each in (left, right)]
     step = _step(left.values) * _step(right.values)
-    magnitude = np.asarray(sizes[0] @ sizes[1])
+    magnitude = np.asarray(multiply(sizes[0], sizes[1]))
     error = np.zeros(magnitude.shape)
     if left.error.any() or right.error.any():
-        error += left.error @ (sizes[1] + right.error) + sizes[0] @ right.error
-    return _summed(left.values @ right.values, error, magnitude, step, depth / 2 + 1, left.work)
+        error += multiply(left.error, sizes[1] + right.error) + multiply(sizes[0], right.error)
+    values = multiply(left.values, right.values)
+    return _summed(values, error, magnitude, step, depth / 2 + 1, left.work)

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from primforge.bench.reference.activations import activate, power
+from primforge.bench.reference.activations import prelu as leak
 from primforge.bench.reference.attributes import Attributes, Expected, combine, dequantize, type_of
 from primforge.bench.reference.conversion import Array
 from primforge.bench.reference.estimate import (
     Axes,
     Estimate,
+    average,
     count,
     extreme,
     matrix_product,
@@ -31,10 +33,10 @@ REDUCTIONS = (
 )
 
 # Infinities and NaNs are answers here, not accidents.
-_quietly = np.errstate(all="ignore")
+quietly = np.errstate(all="ignore")
 
 
-def _begin(
+def begin(
     src: Array, keywords: dict[str, Any], operands: Sequence[Any] = (), accumulates: bool = False
 ) -> tuple[Estimate, Attributes, DType]:
     """The real values of a lone source, the other attributes, and the result's type."""
@@ -46,13 +48,13 @@ def _begin(
     return dequantize(src, work, scale, zero_point), attributes, dtype
 
 
-@_quietly
+@quietly
 def reorder(src: Array, **keywords: Any) -> Expected:
-    value, attributes, dtype = _begin(src, keywords)
+    value, attributes, dtype = begin(src, keywords)
     return attributes.finish(value, dtype)
 
 
-@_quietly
+@quietly
 def eltwise(
     src: Array,
     algorithm: str,
@@ -60,11 +62,11 @@ def eltwise(
     beta: float | None = None,
     **keywords: Any,
 ) -> Expected:
-    value, attributes, dtype = _begin(src, keywords)
+    value, attributes, dtype = begin(src, keywords)
     return attributes.finish(activate(value, algorithm, alpha, beta), dtype)
 
 
-@_quietly
+@quietly
 def binary(
     src: Array,
     src1: Any,
@@ -84,19 +86,32 @@ def binary(
     return attributes.finish(combine(left, right, algorithm, condition), dtype)
 
 
-@_quietly
-def _multiply(
+@quietly
+def prelu(src: Array, weights: Any, **keywords: Any) -> Expected:
+    value, attributes, dtype = begin(src, keywords, operands=[weights])
+    return attributes.finish(leak(value, Estimate.of(weights, value.work)), dtype)
+
+
+@quietly
+def shuffle(src: Array, groups: int, axis: int = 1, **keywords: Any) -> Expected:
+    value, attributes, dtype = begin(src, keywords)
+    size = src.shape[axis]
+    order = np.arange(size).reshape(groups, size // groups).T.reshape(size)
+    return attributes.finish(value.rearranged(lambda each: each.take(order, axis)), dtype)
+
+
+def begin_product(
     src: Array,
     weights: Array,
     bias: Any,
     *,
-    by_rows: bool,
     src_scale: Any = None,
     src_zero_point: Any = None,
     weights_scale: Any = None,
     weights_zero_point: Any = None,
     **keywords: Any,
-) -> Expected:
+) -> tuple[Estimate, Estimate, Attributes, DType]:
+    """The real values of both sides, the other attributes, and the result's type."""
     attributes = Attributes(**keywords)
     dtype, work = attributes.types(
         [src, weights],
@@ -106,14 +121,19 @@ def _multiply(
         default=F32 if type_of(src).is_float and type_of(src).bits <= 8 else None,
     )
     left = dequantize(src, work, src_scale, src_zero_point)
-    right = dequantize(weights, work, weights_scale, weights_zero_point)
+    return left, dequantize(weights, work, weights_scale, weights_zero_point), attributes, dtype
+
+
+@quietly
+def _multiply(src: Array, weights: Array, bias: Any, *, by_rows: bool, **keywords: Any) -> Expected:
+    left, right, attributes, dtype = begin_product(src, weights, bias, **keywords)
     if by_rows:
         depth = math.prod(src.shape[1:])
         left = left.rearranged(lambda each: each.reshape(len(each), depth))
         right = right.rearranged(lambda each: each.reshape(len(each), depth).T)
     value = matrix_product(left, right)
     if bias is not None:
-        value += Estimate.of(bias, work)
+        value += Estimate.of(bias, value.work)
     return attributes.finish(value, dtype)
 
 
@@ -123,10 +143,6 @@ def matmul(src: Array, weights: Array, bias: Any = None, **keywords: Any) -> Exp
 
 def inner_product(src: Array, weights: Array, bias: Any = None, **keywords: Any) -> Expected:
     return _multiply(src, weights, bias, by_rows=True, **keywords)
-
-
-def _mean(terms: Estimate, axes: Axes) -> Estimate:
-    return total(terms, axes) / count(terms, axes)
 
 
 def _extreme(algorithm: str, terms: Estimate, axes: Axes, source: DType) -> Estimate:
@@ -151,7 +167,7 @@ def _norm(algorithm: str, terms: Estimate, axes: Axes, p: float, eps: float) -> 
     return power(guarded, Estimate.of(1.0, terms.work) / p)
 
 
-@_quietly
+@quietly
 def reduction(
     src: Array,
     algorithm: str,
@@ -162,7 +178,7 @@ def reduction(
     eps: float = 0.0,
     **keywords: Any,
 ) -> Expected:
-    terms, attributes, dtype = _begin(src, keywords, accumulates=algorithm in ("sum", "mul"))
+    terms, attributes, dtype = begin(src, keywords, accumulates=algorithm in ("sum", "mul"))
     listed = range(src.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
     reduced = tuple(axis % src.ndim for axis in listed)
     if algorithm in ("max", "min"):
@@ -170,17 +186,17 @@ def reduction(
     elif algorithm.startswith("norm_lp"):
         value = _norm(algorithm, terms, reduced, p, eps)
     else:
-        value = {"sum": total, "mul": product, "mean": _mean}[algorithm](terms, reduced)
+        value = {"sum": total, "mul": product, "mean": average}[algorithm](terms, reduced)
     if not keepdims:
         value = value.rearranged(lambda each: each.squeeze(reduced))
     return attributes.finish(value, dtype)
 
 
-@_quietly
+@quietly
 def softmax(
     src: Array, axis: int = -1, *, log: bool = False, inf_as_zero: bool = False, **keywords: Any
 ) -> Expected:
-    given, attributes, dtype = _begin(src, keywords)
+    given, attributes, dtype = begin(src, keywords)
     given, axes = given.as_float(), (axis % src.ndim,)
     largest = extreme(np.maximum, given, axes, -np.inf)
     shifted = given - largest
@@ -202,13 +218,13 @@ def _statistics(
         return Estimate.of(fixed, given.work).as_float().rearranged(lambda each: each[..., None])
 
     axes = (len(given.shape) - 1,)
-    centre = _mean(given, axes) if mean is None else column(mean)
+    centre = average(given, axes) if mean is None else column(mean)
     centred = given if rms else given - centre
-    width = _mean(activate(centred, "square"), axes) if variance is None else column(variance)
+    width = average(activate(centred, "square"), axes) if variance is None else column(variance)
     return centred, centre, width
 
 
-@_quietly
+@quietly
 def layer_norm(
     src: Array,
     scale: Any = None,
@@ -220,7 +236,7 @@ def layer_norm(
     rms: bool = False,
     **keywords: Any,
 ) -> Expected:
-    given, attributes, dtype = _begin(src, keywords, operands=[scale, shift])
+    given, attributes, dtype = begin(src, keywords, operands=[scale, shift])
     centred, _, width = _statistics(given.as_float(), mean, variance, rms)
     value = centred / activate(width + float(eps), "sqrt").blurred(2)
     if scale is not None:
@@ -230,7 +246,7 @@ def layer_norm(
     return attributes.finish(value, dtype)
 
 
-@_quietly
+@quietly
 def layer_norm_statistics(src: Array, *, rms: bool = False) -> tuple[Expected, Expected]:
     """The mean and biased variance that `save=True` returns."""
     work = F64 if type_of(src) is F64 else F32
@@ -255,7 +271,7 @@ def _begin_many(
     return parts, attributes, dtype
 
 
-@_quietly
+@quietly
 def concat(srcs: Sequence[Array], axis: int, **keywords: Any) -> Expected:
     parts, attributes, dtype = _begin_many(srcs, keywords)
     if not all(part.is_integer for part in parts):
@@ -265,7 +281,7 @@ def concat(srcs: Sequence[Array], axis: int, **keywords: Any) -> Expected:
     return attributes.finish(Estimate(values, error, parts[0].work), dtype)
 
 
-@_quietly
+@quietly
 def sum(srcs: Sequence[Array], scales: Sequence[float] | None = None, **keywords: Any) -> Expected:
     parts, attributes, dtype = _begin_many(srcs, keywords, scales, accumulates=True)
     if scales is not None:
