@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from primforge.core.dtypes import DType
@@ -36,9 +36,46 @@ def reduced(number: int, dtype: DType) -> Expr:
     return node("reduced", dtype, attribute=number)
 
 
+class Loaded(NamedTuple):
+    """The attribute of a `load`."""
+
+    name: str
+    pace: int = 0
+    """If not 0, the last stride is 1, and its index is an operand whose elements never fall, and
+    rise by at most this much from one to the next."""
+
+
+def load(source: Loaded, dtype: DType, valid: Expr, terms: Iterable[tuple[Expr, Expr]]) -> Expr:
+    """As `operand`, but further on by each (index, stride). Only a `Fold` may have one.
+
+    Where `valid` is false nothing is read, and the stored bits are taken as 0. Only where it is
+    true need the place lie inside the tensor.
+    """
+    return node("load", dtype, valid, *(each for term in terms for each in term), attribute=source)
+
+
+def load_fact(name: str, fact: Literal["reach", "grain", "run"]) -> str:
+    """The key in a stage's `scalars` of what is known about the terms of an access's loads.
+
+    Their sum is no further from 0 than "reach", and a multiple of "grain". With a pace, the last
+    index is less than "run", and everything below that may be read.
+    """
+    return f"{fact} of {name}"
+
+
+@functools.lru_cache(maxsize=1024)
+def loads_in(*values: Expr) -> tuple[Expr, ...]:
+    return tuple(each for each in walk(values) if each.operation == "load")
+
+
 @functools.lru_cache(maxsize=1024)
 def operand_names(value: Expr) -> tuple[str, ...]:
-    return tuple(each.attribute for each in walk([value]) if each.operation == "operand")
+    """The accesses that are read, by an `operand` or by a `load`."""
+    return tuple(
+        each.attribute.name if each.operation == "load" else each.attribute
+        for each in walk([value])
+        if each.operation in ("operand", "load")
+    )
 
 
 class Access(NamedTuple):
@@ -76,6 +113,10 @@ class FoldMaths(NamedTuple):
     def values(self) -> list[Expr]:
         reductions = [reduce.value for reduces in self.passes for reduce in reduces]
         return reductions + [write.value for write in self.writes + self.row_writes]
+
+    def loaded(self) -> set[str]:
+        """The accesses whose elements are not simply those at the current position."""
+        return {each.attribute.name for each in loads_in(*self.values())}
 
 
 class Fold(NamedTuple):
@@ -259,7 +300,7 @@ class WindowProduct(NamedTuple):
     maths: ContractionMaths
     windows: tuple[Window, ...]
     groups: int
-    kind: ReduceKind = "sum"
+    kind: ReduceKind | Literal["mean"] = "sum"
     """Any other needs a `right` of the constant 1, and one channel to a group."""
     flipped: bool = False
     """The taps of `right` run backward."""

@@ -10,7 +10,7 @@ from primforge.core.dtypes import DTYPES, F32, F64, INDEX, S64, DType, unpacked,
 from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Layout
 from primforge.ir import stage as ir
-from primforge.ir.expr import Expr
+from primforge.ir.expr import Expr, node
 from primforge.ir.stage import Access, Fold, FoldMaths, Write
 from primforge.maths.arithmetic import Arithmetic
 from primforge.maths.conversions import value_type
@@ -81,6 +81,15 @@ class Builder:
         if owner is not None:
             access = access._replace(layout=access.layout.spread(self.context.shape(owner)))
         return ir.operand(self.add(access, view), value_type(access.dtype))
+
+    def operand(self, access: Access, view: View = as_it_is) -> Expr:
+        """As `read`, of a buffer that need not be one of the call's tensors."""
+        return ir.operand(self.add(access, view), value_type(access.dtype))
+
+    def position(self, axis: int) -> Expr:
+        """The current index along one of the stage's axes, as an s64."""
+        strides = [int(each == axis) for each in range(len(self.shape))]
+        return self.operand(Access("index", INDEX, Layout.strided(self.shape, strides)))
 
     def optional(self, name: str, view: View = as_it_is, owner: str | None = None) -> Expr | None:
         return self.read(name, view, owner) if name in self.context.tensors else None
@@ -161,14 +170,16 @@ class Builder:
 
     def map(self, label: str, *writes: Write) -> Fold:
         (name, value), *others = writes
-        if value.operation == "operand" and not others:
-            source, result = self.accesses[value.attribute], self.accesses[name]
+        if value.operation in ("operand", "load") and not others:
+            read = ir.operand_names(value)[-1]
+            source, result = self.accesses[read], self.accesses[name]
             if source.dtype.name == result.dtype.name and source.dtype.kind != "boolean":
                 # A copy needs no decoding, keeps a NaN's payload, and is one kernel for each width.
-                for each in (value.attribute, name):
+                for each in (read, name):
                     access = self.accesses[each]
                     self.accesses[each] = access._replace(dtype=raw_type(access.dtype))
-                raw = ir.operand(value.attribute, value_type(raw_type(source.dtype)))
+                dtype = value_type(raw_type(source.dtype))
+                raw = node(value.operation, dtype, *value.arguments, attribute=value.attribute)
                 writes = (Write(name, raw),)
         return self.fold(label, FoldMaths(writes=writes))
 

@@ -87,6 +87,6 @@ def may_lie_on(plan: Plan, source: str, result: str) -> bool:
         summed = operand_names(stage.maths.left) + operand_names(stage.maths.right)
         if any(name in summed for name in read):
             return False
-    elif stage.maths.writes and stage.maths.row_writes:
+    elif (stage.maths.writes and stage.maths.row_writes) or stage.maths.loaded() & set(read):
         return False
     return all(_places(stage.accesses[name]) == _places(written) for name in read)

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from primforge.core.dtypes import POINTER, S64, U8, unsigned
 from primforge.ir.expr import Expr, substitute, walk
 from primforge.ir.kernel import NamedArguments, advance
-from primforge.ir.stage import Write
+from primforge.ir.stage import Write, operand_names
 from primforge.maths.conversions import decode, encode, storage_type
 from primforge.schedule.patterns import Blocked, Pattern
 
 Position: TypeAlias = Sequence[Expr]
-"""An index for each loop."""
+"""An index for each loop. Any that follow are further offsets, in elements."""
 Known: TypeAlias = Mapping[Expr, Expr]
 """Parts of a stage's maths whose values are at hand."""
 
 Lanes = TypeVar("Lanes")
 """How an engine says which adjacent elements go into a vector, and which of those count."""
+
+
+class Gather(NamedTuple):
+    """A `load` at one place. What is the same in all lanes is a scalar."""
+
+    name: str
+    valid: Expr
+    offsets: Sequence[Expr]
+    pace: int
+    """If not 0, the last offset never falls from a lane to the next, and rises by at most this."""
 
 
 def moved(position: Position, axis: int, index: Expr) -> list[Expr]:
@@ -48,6 +58,13 @@ class OperandsBase(Generic[Lanes]):
         """Elements that are already encoded."""
         raise NotImplementedError
 
+    def gather(self, read: Gather, position: Position, span: Lanes) -> Expr:
+        """As `load`, for a read at computed indices."""
+        raise NotImplementedError
+
+    def lane_axis(self, span: Lanes) -> int:
+        raise NotImplementedError
+
     def varies(self, name: str, axes: Iterable[int]) -> bool:
         return any(self.patterns[name].steps[axis] != "zero" for axis in axes)
 
@@ -57,8 +74,8 @@ class OperandsBase(Generic[Lanes]):
         return fixed[step] if step in fixed else self.kernel.argument((name, axis))
 
     def _offsets(self, name: str, position: Position) -> list[Expr]:
-        argument, offsets = self.kernel.argument, []
-        for axis, (step, index) in enumerate(zip(self.patterns[name].steps, position, strict=True)):
+        argument, steps, offsets = self.kernel.argument, self.patterns[name].steps, []
+        for axis, (step, index) in enumerate(zip(steps, position[: len(steps)], strict=True)):
             if isinstance(step, Blocked):
                 index = index + argument((name, axis, "start"))
                 for level in range(step.blocks):
@@ -73,7 +90,7 @@ class OperandsBase(Generic[Lanes]):
                     offsets.append(digit * argument((name, axis, "stride", level)))
                     index = outer
             offsets.append(index * self.stride(name, axis))
-        return offsets
+        return [*offsets, *position[len(steps) :]]
 
     def address(self, name: str, position: Position) -> Expr:
         """Of the byte that holds an element."""
@@ -114,7 +131,21 @@ class OperandsBase(Generic[Lanes]):
                 )
             elif each.operation == "scalar":
                 leaves[each] = self.kernel.argument(("scalar", each.attribute), each.dtype)
+            elif each.operation == "load":
+                read = self._gather_of(each, leaves, self.lane_axis(span))
+                leaves[each] = self.decode(read.name, self.gather(read, position, span))
         return [substitute(value, leaves) for value in values]
+
+    def _gather_of(self, load: Expr, leaves: Known, lane_axis: int) -> Gather:
+        name, pace = load.attribute
+        valid, *parts = (substitute(each, leaves) for each in load.arguments)
+        parts = [each.cast(self.kernel.index) for each in parts]
+        offsets = [index * stride for index, stride in zip(parts[::2], parts[1::2], strict=True)]
+        if offsets:  # An offset may be odd.
+            self.patterns[name] = self.patterns[name]._replace(paired=False)
+        tables = operand_names(load.arguments[-2]) if pace else ()
+        in_order = all(self.patterns[each].steps[lane_axis] == "unit" for each in tables)
+        return Gather(name, valid, offsets, pace * in_order)
 
     def write(self, writes: Sequence[Write], position: Position, span: Lanes, known: Known) -> None:
         """Every operand is read before any result is stored, so a result may lie on an operand."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from primforge.core.layout import Layout
 from primforge.ir.expr import Expr, walk
-from primforge.ir.stage import Access, Fold, FoldMaths, operand_names
+from primforge.ir.stage import Access, Fold, FoldMaths, loads_in, operand_names
 from primforge.maths.reductions import identity
 from primforge.schedule.nest import Axis, Nest, nests_of
 
@@ -25,6 +25,9 @@ def weigh(*values: Expr) -> Weight:
     nodes = [each for each in walk(values) if not each.is_constant]
     slow = sum(each.operation in ("divide", "sqrt") for each in nodes)
     operations = sum(bool(each.arguments) for each in nodes) + 5 * slow
+    # Indices are mostly scalars, so their width says nothing of how many lanes fit a register.
+    if loads := loads_in(*values):
+        nodes = [*loads, *(each for each in walk(values, loads) if not each.is_constant)]
     return Weight(operations, max([each.dtype.bits for each in nodes], default=8))
 
 
@@ -55,6 +58,18 @@ class Problem(NamedTuple):
     @property
     def elements(self) -> int:
         return math.prod([axis.extent for axis in self.nest.axes])
+
+    def gathered_along(self, axis: Axis) -> list[str]:
+        """The operands that are loaded at an index which changes along this loop."""
+        return [
+            load.attribute.name
+            for load in loads_in(*self.stage.maths.values())
+            if any(
+                axis.steps[self.names.index(name)] != 0
+                for index in load.arguments[1:]
+                for name in operand_names(index)
+            )
+        ]
 
     def accesses(self, axes: list[Axis], offsets: tuple[int, ...]) -> dict[str, Access]:
         """The operands as seen by a new stage whose axes are these loops."""

@@ -10,7 +10,7 @@ from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, walk
 from primforge.ir.kernel import Kernel, broadcast, join, shuffle
 from primforge.ir.launch import Declined, Launch
-from primforge.ir.stage import Write
+from primforge.ir.stage import Write, loads_in, operand_names
 from primforge.maths.conversions import storage_type
 from primforge.schedule.blocks import ceiling, even_block, round_up
 from primforge.schedule.cpu import sweeps
@@ -133,9 +133,15 @@ def _launch(
     return Launch(name, detail, _generate, recipe, arguments, count, time, serial=serial)
 
 
-def _widths(problem: Problem, cpu: Capabilities, patterns: Sequence[Pattern]) -> tuple[int, ...]:
+def _widths(
+    problem: Problem, cpu: Capabilities, patterns: Sequence[Pattern], columns: Axis
+) -> tuple[int, ...]:
     values = [write.value for write in problem.stage.maths.writes]
-    return vector_widths(cpu, values, patterns, len(patterns[0].steps) - 1)
+    parts = [each for load in loads_in(*values) for each in load.arguments]
+    indices = {name for each in parts for name in operand_names(each)}
+    data = [each for each in patterns if each.name not in indices]
+    widths = vector_widths(cpu, values, data, len(patterns[0].steps) - 1)
+    return (min(widths[-1], 16),) if problem.gathered_along(columns) else widths
 
 
 def _only_streams(problem: Problem, patterns: Sequence[Pattern], cpu: Capabilities) -> bool:
@@ -157,7 +163,8 @@ def general_map(problem: Problem, cpu: Capabilities) -> Launch:
         rows, columns = columns, rows
     arranged = _arrange(problem, rows, columns)
     patterns = arranged[1].patterns
-    recipe = MapRecipe(problem.stage.maths.writes, patterns, _widths(problem, cpu, patterns))
+    widths = _widths(problem, cpu, patterns, columns)
+    recipe = MapRecipe(problem.stage.maths.writes, patterns, widths)
     if cpu.streaming_bytes and _only_streams(problem, patterns, cpu):
         recipe = recipe._replace(widths=(cpu.streaming_bytes * 8 // patterns[0].dtype.bits,))
     if columns.extent in _BLOCK_SIZES:
@@ -187,12 +194,13 @@ def interleaving_map(problem: Problem, cpu: Capabilities) -> Launch | Declined:
                 for number, name in enumerate(problem.names)
                 if (rows.steps[number], columns.steps[number]) == (1, rows.extent)
                 and stage.accesses[name].dtype is not INDEX
+                and name not in stage.maths.loaded()
             )
             if interleaved and all(whole_bytes):
                 arranged = _arrange(problem, rows, columns)
                 patterns = arranged[1].patterns
                 narrowest = min(stage.accesses[name].dtype.storage_bits for name in interleaved)
-                widths = (max(_widths(problem, cpu, patterns)[-1], 128 // narrowest),)
+                widths = (max(_widths(problem, cpu, patterns, columns)[-1], 128 // narrowest),)
                 recipe = MapRecipe(
                     stage.maths.writes, patterns, widths, False, rows.extent, interleaved
                 )
@@ -212,10 +220,11 @@ def transposing_map(problem: Problem, cpu: Capabilities) -> Launch | Declined:
             continue
         arranged = _arrange(problem, rows, columns)
         patterns, last = arranged[1].patterns, len(arranged[0]) - 1
-        across = [each for each in patterns if sweeps.lies_across(each, last - 1, last)]
+        read = [each for each in patterns if each.name not in problem.stage.maths.loaded()]
+        across = [each for each in read if sweeps.lies_across(each, last - 1, last)]
         if not across or rows.extent < sweeps.transpose_height(across):
             continue
-        lanes = _widths(problem, cpu, patterns)[-1]
+        lanes = _widths(problem, cpu, patterns, columns)[-1]
         bits = patterns[0].dtype.storage_bits
         # Wide enough to store 128 bits at once, but no wider than the rows are long.
         wide = max(16, 128 // bits)

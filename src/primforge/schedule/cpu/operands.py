@@ -24,8 +24,9 @@ from primforge.ir.kernel import (
     vector,
 )
 from primforge.maths.conversions import storage_type
+from primforge.schedule.cpu.gathers import gather
 from primforge.schedule.cpu.vectors import ZERO, Span, load_span, store_span
-from primforge.schedule.operands import Known, OperandsBase, Position, moved
+from primforge.schedule.operands import Gather, Known, OperandsBase, Position, moved
 from primforge.schedule.patterns import Blocked, Pattern, Stride
 
 SINGLE = Span(0, 1)
@@ -45,6 +46,8 @@ def steady_parts(values: Iterable[Expr], varies: Callable[[Expr], bool]) -> list
         leaf = each.operation in ("operand", "reduced")
         # A mask is cheaper to make again than to keep, so its arguments are kept in its place.
         if (leaf and varies(each)) or (each.dtype is BOOLEAN and not each.is_constant):
+            moving.add(each)
+        if each.operation == "load":
             moving.add(each)
         if leaf or not reading.isdisjoint(each.arguments):
             reading.add(each)
@@ -117,6 +120,12 @@ class Operands(OperandsBase[Span]):
             place = moved(position, span.axis, position[span.axis] + lane)
             kernel.store(advance(buffer, lane, stored), self.load(name, place))
         return kernel.load(buffer, stored, span.lanes)
+
+    def gather(self, read: Gather, position: Position, span: Span) -> Expr:
+        return gather(self, read, position, span)
+
+    def lane_axis(self, span: Span) -> int:
+        return span.axis
 
     def lane_addresses(self, name: str, position: Position, span: Span) -> list[Expr]:
         """Of each lane of a strided span. A tail's spare lanes repeat its last."""

@@ -16,7 +16,7 @@ from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.expr import Expr
 from primforge.ir.kernel import GroupKernel
 from primforge.ir.launch import Declined, LibraryProduct
-from primforge.ir.stage import Access
+from primforge.ir.stage import Access, load_fact
 from primforge.schedule.gpu.operands import Vectors
 from primforge.schedule.nest import Axis, Step
 from primforge.schedule.patterns import describe
@@ -62,12 +62,16 @@ class Frame:
         setting: Setting,
     ) -> None:
         self.accesses, self.names, self.axes, self.offsets = accesses, names, axes, offsets
-        self.setting = setting
+        self.setting, self._scalars = setting, scalars
         self.patterns, self.arguments = describe(
             accesses, names, axes, offsets, scalars, inner=len(axes), lane_axes=()
         )
         self.arguments["half"] = 0
-        reach = max(abs(end) for number in range(len(names)) for end in self._span(number))
+        reach = max(
+            abs(end) + int(scalars.get(load_fact(name, "reach"), 0))
+            for number, name in enumerate(names)
+            for end in self._span(number)
+        )
         self.reach = max(reach, *(axis.extent for axis in axes))
 
     def _span(self, number: int) -> tuple[int, int]:
@@ -101,6 +105,7 @@ class Frame:
         return (
             steps.pop(axis) == 1
             and self.offsets[self.names.index(name)] % lanes == 0
+            and self._scalars.get(load_fact(name, "grain"), 0) % lanes == 0
             and all(stride % lanes == 0 for step in steps for stride in _strides(step))
         )
 

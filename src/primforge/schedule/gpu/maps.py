@@ -82,6 +82,7 @@ def general_map(problem: Problem, setting: Setting) -> list[Launch]:
 
     # An operand that must be gathered is read best by neighbouring threads, not lanes.
     gathered = [name for number, name in enumerate(names) if axes[-1].distance(number) > 1]
+    gathered += problem.gathered_along(axes[-1])
     bits, across_rows = frame.bits(names[0]), False
     vectors = frame.vectors(last, names, max(1, 32 // bits) if gathered else 16)
     is_small = elements < setting.gpu.processors * setting.threads * 16

@@ -15,7 +15,7 @@ from primforge.ir.expr import Expr, narrow_to_bfloat
 from primforge.ir.kernel import GroupKernel, advance, broadcast, lane_numbers, part, vector
 from primforge.ir.stage import Write
 from primforge.maths.conversions import storage_type
-from primforge.schedule.operands import Known, OperandsBase, Position, moved
+from primforge.schedule.operands import Gather, Known, OperandsBase, Position, moved
 from primforge.schedule.patterns import Blocked, Pattern
 
 
@@ -107,6 +107,20 @@ class Operands(OperandsBase[Lanes]):
             return self.kernel.load(address, stored, count, span.valid)
         pairs = self.kernel.load(address, U8, count // 2, span.valid)
         return vector([part(pairs, lane // 2, 1) >> lane % 2 * 4 for lane in range(count)])
+
+    def gather(self, read: Gather, position: Position, span: Lanes) -> Expr:
+        name, valid, offsets, _ = read
+        valid = span.valid if valid.equals(1) else span.valid & valid
+        if span.flat is None and all(each.lanes == 1 for each in (valid, *offsets)):
+            return self.load(name, [*position, *offsets], span._replace(valid=valid))
+        address, half = self._each_lane(name, [*position, *offsets], span)
+        address = broadcast(address, max(address.lanes, valid.lanes))
+        stored = storage_type(self.patterns[name].dtype)
+        value = self.kernel.load(address, stored, address.lanes, valid)
+        return value if half is None else value >> (half << 2).cast(U8)
+
+    def lane_axis(self, span: Lanes) -> int:
+        return span.vectors.axis
 
     def store(self, name: str, position: Position, value: Expr, span: Lanes) -> None:
         kernel, (_, count, aligned) = self.kernel, span.vectors

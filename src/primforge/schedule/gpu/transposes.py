@@ -96,6 +96,7 @@ def transposing_map(problem: Problem, setting: Setting) -> Launch | Declined:
         for axis in others
         if axis.steps[number] == 1 and columns.distance(number) > 1
         if name not in [write.name for write in stage.maths.writes]
+        if name not in stage.maths.loaded()
     ]
     if not pairs:
         return Declined("no operand is contiguous along another axis than the result")
