@@ -104,7 +104,7 @@ def launch_of(row, rows, depth, columns, weights_lie, source=F32, stored=F32):
     }
     if weights_lie == "packed":
         outlines = {name: each.outline() for name, each in inputs.items()}
-        role = matmul.packable(outlines, F32)["weights"]
+        role = matmul.packable((), outlines, F32)["weights"]
         arrangement = packed_arrangement(shape, role, stored, row.capabilities)
         inputs["weights"] = Placed(stored, arrangement.layout(shape))
     request, _ = parse(matmul, (), dict(inputs), {})

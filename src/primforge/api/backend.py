@@ -13,6 +13,7 @@ from primforge.ir.launch import Launch, Schedule
 from primforge.ir.stage import Packable, Plan
 from primforge.schedule.cpu.choice import schedule_plan
 from primforge.schedule.cpu.panels import packed_arrangement
+from primforge.schedule.cpu.window_weights import panel_arrangement
 from primforge.targets.cpu import instruction_sets, program
 
 if TYPE_CHECKING:
@@ -48,7 +49,8 @@ class CpuBackend:
     def packed_arrangement(
         self, shape: tuple[int, ...], role: Packable, dtype: DType
     ) -> Arrangement:
-        return packed_arrangement(shape, role, dtype, self.row.capabilities)
+        choose = panel_arrangement if role.groups else packed_arrangement
+        return choose(shape, role, dtype, self.row.capabilities)
 
     def schedule(self, plan: Plan, misaligned: Collection[str] = ()) -> Schedule:
         return schedule_plan(plan, self.row.capabilities, self.general_only)

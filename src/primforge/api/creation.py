@@ -207,7 +207,7 @@ def _chosen_arrangements(
         name: backend.packed_arrangement(
             tuple(map(example, outlines[name].shape)), role, outlines[name].dtype
         )
-        for name, role in operation.packable(outlines, real).items()
+        for name, role in operation.packable(request.parameters, outlines, real).items()
     }
 
 
@@ -227,6 +227,10 @@ def define(
         else Placed(*sources[name][:2]).outline()
         for name in tensors
     }
+    if "src" in given and is_any(given["src"]):
+        source = outlines["src"]
+        favourite = request.operation.favourite(len(source.shape))
+        outlines["src"] = source._replace(arrangement=favourite or source.arrangement)
     results = outline_results(request, outlines)
     chosen = _chosen_arrangements(request, outlines, results["dst"].dtype, backend)
     constants = {

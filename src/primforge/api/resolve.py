@@ -58,13 +58,14 @@ def outline_results(request: Request, tensors: Outlines) -> dict[str, Outline]:
             if field not in results:
                 raise unknown_name(f"a key of {argument}", field, results)
             shape, dtype, arrangement = results[field]
+            best = (field == "dst" and request.operation.favourite(len(shape))) or arrangement
             if isinstance(given, DType):
                 dtype = given
             elif isinstance(given, Desc):
                 check_shape("layout", given.shape, shape)
-                arrangement = arrangement if is_any(given) else arrangement_of(given)
-            elif given != "any":
-                arrangement = parse_tag(given, len(shape))
+                arrangement = best if is_any(given) else arrangement_of(given)
+            else:
+                arrangement = best if given == "any" else parse_tag(given, len(shape))
             results[field] = Outline(shape, dtype, arrangement)
     return results
 

@@ -8,7 +8,7 @@ group of 32 is a block of extent 32 and stride 0, so a kernel needs no other way
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 MAX_RANK = 32
@@ -90,6 +90,13 @@ class Layout(NamedTuple):
     @property
     def is_empty(self) -> bool:
         return any(dimension.size == 0 for dimension in self.dimensions)
+
+    def is_steady(self, axes: Iterable[int]) -> bool:
+        """Whether one element serves all along `axes`. Along an empty one there may be none."""
+        return all(
+            each.size == 1 or (each.size and not (each.stride or any(at for _, at in each.blocks)))
+            for each in map(self.dimensions.__getitem__, axes)
+        )
 
     def span(self) -> tuple[int, int]:
         """The half-open range of element offsets that the tensor touches, padding included."""

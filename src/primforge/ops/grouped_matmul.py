@@ -85,9 +85,13 @@ class GroupedMatmul(Matmul):
             )
         return product_outline((source[0], weights[2]), tensors)
 
-    def packable(self, tensors: Outlines, real: DType) -> dict[str, Packable]:
+    def packable(self, parameters: Any, tensors: Outlines, real: DType) -> dict[str, Packable]:
         """A group along the depth may start inside a word, so those weights are left alone."""
-        return super().packable(tensors, real) if len(tensors["weights"].shape) == 3 else {}
+        return (
+            super().packable(parameters, tensors, real)
+            if len(tensors["weights"].shape) == 3
+            else {}
+        )
 
     def plan(self, parameters: Any, context: Context) -> Plan:
         (axis,), ends, tensors = parameters, context.tensors["ends"], dict(context.tensors)

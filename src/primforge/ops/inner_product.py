@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from primforge.core.dtypes import DType
 from primforge.core.errors import InvalidArgument
@@ -54,7 +55,7 @@ class InnerProduct(Operation):
             )
         return product_outline((source[0], weights[0]), tensors)
 
-    def packable(self, tensors: Outlines, real: DType) -> dict[str, Packable]:
+    def packable(self, parameters: Any, tensors: Outlines, real: DType) -> dict[str, Packable]:
         depth = tuple(axis for axis in tensors["src"].arrangement.order if axis)
         return packable_weights(tensors, real, 0, depth)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from primforge.core.dtypes import F32, F64, S32, S64, U64, DType
 from primforge.core.errors import InvalidArgument
@@ -15,6 +16,7 @@ from primforge.ir.stage import (
     Packable,
     Plan,
     Side,
+    WindowProduct,
     Write,
     operand,
     reduced,
@@ -38,6 +40,14 @@ def product_outline(shape: Shape, tensors: Outlines) -> dict[str, Outline]:
     return {"dst": Outline(shape, summing_type(dtype), row_major(len(shape)))}
 
 
+def accumulator_of(tensors: Outlines, real: DType) -> DType:
+    """What a sum most likely has, going by the types of its two sides alone."""
+    source, weights = tensors["src"].dtype, tensors["weights"].dtype
+    if source.is_float or weights.is_float:
+        return real
+    return S32 if max(source.bits, weights.bits) <= 8 else S64
+
+
 def packable_weights(
     tensors: Outlines, real: DType, columns: int, depth: tuple[int, ...]
 ) -> dict[str, Packable]:
@@ -50,24 +60,20 @@ def packable_weights(
             run = math.gcd(run, size // groups)
             sizes = tensors[name].shape
             factors += [name] * (len(sizes) == len(weights.shape) and sizes[columns] != 1)
-    if source.dtype.is_float or weights.dtype.is_float or (run and "weights_scale" in tensors):
-        accumulator = real
-    else:
-        accumulator = S32 if max(source.dtype.bits, weights.dtype.bits) <= 8 else S64
+    accumulator = real if run and "weights_scale" in tensors else accumulator_of(tensors, real)
     role = Packable(columns, depth, accumulator, source.dtype, run)
     # Factors that change along the depth are read in step with the weights, so they lie alike.
     return {"weights": role, **dict.fromkeys(factors, role._replace(run=1))}
 
 
-def _side(builder: Builder, name: str, view: View) -> tuple[Side, Expr | None]:
-    """What to multiply, and the scale that can wait until after the sum."""
+def _side(
+    builder: Builder, name: str, view: View, steady: Sequence[int]
+) -> tuple[Side, Expr | None]:
+    """What to multiply, and the scale that can wait for the sum if it is `steady` along these."""
     stored = builder.read(name, view)
     scale, zero_point = builder.quantization(name, view)
-    if scale is not None:
-        depth = builder.accesses[scale.attribute].layout.dimensions[-1]
-        moves = depth.stride or any(stride for _, stride in depth.blocks)
-        if depth.size == 0 or (depth.size > 1 and moves):  # Without a depth it may have no element.
-            return Side(stored, zero_point, scale), None
+    if scale is not None and not builder.accesses[scale.attribute].layout.is_steady(steady):
+        return Side(stored, zero_point, scale), None
     return Side(stored, zero_point), scale
 
 
@@ -90,25 +96,36 @@ def finish_with_sign(finish: Callable[[Expr], Write], total: Expr, rough: Expr) 
 
 
 def product_plan(
-    label: str, context: Context, shape: Sequence[int], source: View, weights: View, result: View
+    label: str,
+    context: Context,
+    shape: Sequence[int],
+    source: View,
+    weights: View,
+    result: View,
+    *,
+    summed: int = -1,
+    stage: Callable[..., Contraction | WindowProduct] = Contraction,
 ) -> Plan:
-    """Each view takes its tensor to the axes (*batch, rows, columns, depth) of `shape`."""
+    """Each view takes its tensor to the axes of `shape`, of which those from `summed` on go."""
     builder = Builder(context, shape)
     arithmetic = builder.arithmetic
-    left_side, left_scale = _side(builder, "src", source)
-    right_side, right_scale = _side(builder, "weights", weights)
+    depth = range(len(shape))[summed:]
+    # A source that is read through windows has axes of its own, which the result lacks.
+    own = depth if stage is Contraction else range(1, depth.start)
+    left_side, left_scale = _side(builder, "src", source, own)
+    right_side, right_scale = _side(builder, "weights", weights, depth)
     sides = left_side, right_side
     left, right = (
         arithmetic.dequantize(each.stored, each.scale, each.zero_point) for each in sides
     )
-    stages: list[Contraction] = []
+    stages: list[Contraction | WindowProduct] = []
     temporaries: dict[str, int] = {}
 
     def add_stage(label: str, dtype: DType, write: Write) -> None:
         maths = ContractionMaths(
             left.cast(dtype), right.cast(dtype), (write,), sides, context.may_round
         )
-        stages.append(Contraction(label, builder.shape, builder.accesses, builder.scalars, maths))
+        stages.append(stage(label, builder.shape, builder.accesses, builder.scalars, maths))
 
     scale = left_scale
     if right_scale is not None:
@@ -118,7 +135,7 @@ def product_plan(
     def finish(total: Expr) -> Write:
         return builder.finish(builder.closing().scale_and_shift(total, scale, bias), result)
 
-    dtype, needs_sign = accumulator(left, right, shape[-1], arithmetic)
+    dtype, needs_sign = accumulator(left, right, math.prod(shape[summed:]), arithmetic)
     if needs_sign:
         rough, temporaries = temporary_like("signs", context.shape("dst"), F32)
         name = builder.add(rough, result)
@@ -152,7 +169,7 @@ class Matmul(Operation):
         shape = (*broadcast(batches), *source[-2:-1], *weights[1:][-1:])
         return product_outline(shape, tensors)
 
-    def packable(self, tensors: Outlines, real: DType) -> dict[str, Packable]:
+    def packable(self, parameters: Any, tensors: Outlines, real: DType) -> dict[str, Packable]:
         rank = len(tensors["weights"].shape)
         return packable_weights(tensors, real, rank - 1, (rank - 2,)) if rank > 1 else {}
 

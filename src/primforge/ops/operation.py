@@ -70,9 +70,13 @@ class Operation:
     def plan(self, parameters: Any, context: Context) -> Plan:
         raise NotImplementedError
 
-    def packable(self, tensors: Outlines, real: DType) -> dict[str, Packable]:
+    def packable(self, parameters: Any, tensors: Outlines, real: DType) -> dict[str, Packable]:
         """The inputs whose layout a schedule should choose, if they are constant or "any"."""
         return {}
+
+    def favourite(self, rank: int) -> Arrangement | None:
+        """What "any" means for `src` and for the result, if one layout is the fastest."""
+        return None
 
     def saves(self, parameters: Any) -> bool:
         """Whether `save=True` is among its parameters."""

@@ -33,7 +33,7 @@ class PackedMatmul(Matmul):
         weights = Outline(shape, dtype, row_major(len(shape)))
         return super().outline((), {**tensors, "weights": weights})
 
-    def packable(self, tensors: Outlines, real: DType) -> dict[str, Packable]:
+    def packable(self, parameters: Any, tensors: Outlines, real: DType) -> dict[str, Packable]:
         return {}
 
     def plan(self, parameters: Any, context: Context) -> Plan:

@@ -1,7 +1,8 @@
 """The one multiply kernel: a tile of accumulators that stays in registers while depth goes by.
 
 What is loaded decides the tiling. Scalars on the left and vectors on the right make an outer
-product, and vectors along the depth on both sides make dot products. The caller may run the tile
+product, vectors along the depth on both sides make dot products, and vectors along the columns on
+both sides give each lane its own sum, as a depthwise convolution needs. The caller may run the tile
 over any number of stretches of depth, and then takes the accumulators and does as it likes.
 """
 
@@ -12,8 +13,10 @@ from collections.abc import Callable
 
 from primforge.core.dtypes import DType
 from primforge.ir.capabilities import DotProduct
-from primforge.ir.expr import Expr, constant, dot_add, multiply_add
+from primforge.ir.expr import Expr, dot_add, multiply_add
 from primforge.ir.kernel import Function
+from primforge.ir.stage import ReduceKind
+from primforge.maths.reductions import combine, identity
 
 
 class Tile:
@@ -26,14 +29,20 @@ class Tile:
         columns: int,
         copies: int = 1,
         dot: DotProduct | None = None,
+        kind: ReduceKind = "sum",
     ) -> None:
         """`copies` of a small tile take steps in turn, so that no step waits for the one before.
 
-        With a `dot`, both sides come as words of narrow numbers.
+        With a `dot`, both sides come as words of narrow numbers. Another `kind` than the sum takes
+        only the left side, and one copy.
         """
-        self._multiply_add = multiply_add if dot is None else functools.partial(dot_add, dot)
+        self._multiply_add: Callable[[Expr, Expr, Expr], Expr] = (
+            multiply_add if dot is None else functools.partial(dot_add, dot)
+        )
+        if kind != "sum":
+            self._multiply_add = lambda value, _, total: combine(kind, total, value)
         self._kernel, self.rows, self.columns = kernel, rows, columns
-        zero = constant(0, dtype)
+        zero = identity(kind, dtype)
         self._copies = [
             [[kernel.variable(zero, lanes) for _ in range(columns)] for _ in range(rows)]
             for _ in range(copies)
@@ -61,6 +70,14 @@ class Tile:
                 passing = right(column)
                 for row, value in enumerate(held):
                     add(row, column, value, passing)
+
+    def step_by_lane(self, left: Callable[[int, int], Expr], right: Callable[[int], Expr]) -> None:
+        """Add `left(row, column) * right(column)` to each accumulator."""
+        for column in range(self.columns):
+            held = right(column)
+            for row, totals in enumerate(self._copies[0]):
+                total = totals[column]
+                total.set(self._multiply_add(left(row, column), held, total.get()))
 
     def totals(self) -> list[list[Expr]]:
         first, *others = self._copies

@@ -8,10 +8,11 @@ from typing import TypeVar
 
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.launch import Declined, Launch, Schedule
-from primforge.ir.stage import Contraction, Fold, Plan, SparseProduct, Stage
+from primforge.ir.stage import Contraction, Fold, Plan, SparseProduct, Stage, WindowProduct
 from primforge.schedule import split
 from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.cpu import contractions, maps, reductions
+from primforge.schedule.cpu.convolutions import window_product_launch
 from primforge.schedule.cpu.dot_product import dot_product
 from primforge.schedule.cpu.expanding_product import expanding_product
 from primforge.schedule.cpu.grouped_product import grouped_product
@@ -53,6 +54,8 @@ class _Chooser:
             self.contraction(stage)
         elif isinstance(stage, SparseProduct):
             self.sparse(stage)
+        elif isinstance(stage, WindowProduct):
+            self.windows(stage)
         else:
             self.fold(stage)
 
@@ -85,6 +88,12 @@ class _Chooser:
             self.fold(stage.as_fold())
         else:
             self.ask(_TUNED_PRODUCTS, contractions.general_product, product)
+
+    def windows(self, stage: WindowProduct) -> None:
+        packing, launch = window_product_launch(stage, self.cpu, self.schedule)
+        for each in packing:
+            self.stage(each)
+        self.schedule.add(launch)
 
     def sparse(self, stage: SparseProduct) -> None:
         if not self.general_only and (packed := packed_right(stage, self.cpu, self.schedule)):

@@ -10,17 +10,19 @@ All of it is exact, so the integers are the same with any instruction, or with n
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from primforge.core.dtypes import BF16, E8M0, F32, S32, U16, U32, DType, unsigned
 from primforge.ir.capabilities import Capabilities, DotProduct
 from primforge.ir.expr import Expr, constant, substitute
-from primforge.ir.stage import ContractionMaths, Side, reduced, scalar
+from primforge.ir.stage import Access, ContractionMaths, Side, reduced, scalar
 from primforge.maths.conversions import encode
 from primforge.schedule.product import Product
 
 COLUMN_SUM, ROW_SUM = reduced(1, S32), reduced(2, S32)
 """Of the right and the left side, along the whole depth."""
 
-_LONGEST_EXACT_SUM = S32.highest // (255 * 255)
+LONGEST_EXACT_SUM = S32.highest // (255 * 255)
 
 
 def operand_type(dot: DotProduct) -> DType:
@@ -51,37 +53,42 @@ def integer_instruction(left: DType, right: DType, cpu: Capabilities) -> DotProd
     return max(fitting, key=lambda each: _holds(each.left, left), default=None)
 
 
-def _stored_type(product: Product, value: Expr) -> DType:
-    return product.stage.accesses[value.attribute].dtype
+def shift_for(dot: DotProduct, left: DType) -> int:
+    """What gives the left side the sign that the instruction takes."""
+    return 0 if _holds(dot.left, left) else dot.left.lowest - left.lowest
 
 
-def _is_bfloat(product: Product, side: Side) -> bool:
+def bfloat_instruction(cpu: Capabilities) -> DotProduct | None:
+    return next((each for each in cpu.dot_products if each.left is BF16), None)
+
+
+def is_bfloat(accesses: Mapping[str, Access], side: Side) -> bool:
     """Whether bf16 holds each of its values."""
-    stored = _stored_type(product, side.stored)
-    shifts = side.scale is None or _stored_type(product, side.scale) is E8M0
+    stored = accesses[side.stored.attribute].dtype
+    shifts = side.scale is None or accesses[side.scale.attribute].dtype is E8M0
     return side.zero_point is None and shifts and (stored is BF16 or stored.bits <= 8)
 
 
 def _in_bfloat(product: Product, sides: tuple[Side, Side], cpu: Capabilities) -> Product:
-    dot = next((each for each in cpu.dot_products if each.left is BF16), None)
-    is_exact = all(_is_bfloat(product, side) for side in sides)
+    dot = bfloat_instruction(cpu)
+    is_exact = all(is_bfloat(product.stage.accesses, side) for side in sides)
     if dot is None or not (is_exact or product.maths.may_round):
         return product
     return product._replace(dot=dot, maths=product.maths._replace(may_round=not is_exact))
 
 
 def _in_integers(product: Product, left: Side, right: Side, cpu: Capabilities) -> Product:
-    types = [_stored_type(product, side.stored) for side in (left, right)]
+    types = [product.stage.accesses[side.stored.attribute].dtype for side in (left, right)]
     dot, depth = integer_instruction(types[0], types[1], cpu), product.depth.extent
     zero_points = [side.zero_point for side in (left, right) if side.zero_point is not None]
     if (
         dot is None
-        or depth > _LONGEST_EXACT_SUM
+        or depth > LONGEST_EXACT_SUM
         or any(each.dtype.bits > 32 or product.run(each) < depth for each in zero_points)
     ):
         return product
     dtype = product.maths.total.dtype
-    shift = 0 if _holds(dot.left, types[0]) else dot.left.lowest - types[0].lowest
+    shift = shift_for(dot, types[0])
     p, q = (
         constant(0, dtype) if side.zero_point is None else side.zero_point.cast(dtype)
         for side in (left, right)

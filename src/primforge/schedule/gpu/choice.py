@@ -15,6 +15,7 @@ from primforge.ir.stage import (
     Plan,
     SparseProduct,
     Stage,
+    WindowProduct,
     Write,
     operand,
 )
@@ -31,11 +32,13 @@ from primforge.schedule.gpu.products import FEWEST_THREADS, tiled_product
 from primforge.schedule.gpu.reductions import general_reduction
 from primforge.schedule.gpu.sparse_products import sparse_product
 from primforge.schedule.gpu.transposes import transposing_map
+from primforge.schedule.gpu.windows import direct_window, implicit_product
 from primforge.schedule.problem import Problem, problems_of
 from primforge.schedule.product import product_of
 
 _SWITCHED_OFF = Declined("PRIMFORGE_SCHEDULES is general")
 _THINNEST_TILE = 4
+_Dense = Fold | Contraction | WindowProduct
 
 _ENOUGH_GROUPS = 4096
 _SMALLEST_PART = 1 << 14
@@ -59,6 +62,8 @@ class _Chooser:
         stage, packing = self.with_whole_bytes(stage)
         if isinstance(stage, Contraction):
             self.contraction(stage)
+        elif isinstance(stage, WindowProduct):
+            self.windows(stage)
         else:
             self.reduction(stage)
         for each in packing:
@@ -67,7 +72,7 @@ class _Chooser:
     def pass_over(self, name: str, answer: Declined) -> None:
         self.schedule.account.append(f"  passed over {name}: {answer.reason}")
 
-    def with_whole_bytes(self, stage: Fold | Contraction) -> tuple[Fold | Contraction, list[Fold]]:
+    def with_whole_bytes(self, stage: _Dense) -> tuple[_Dense, list[Fold]]:
         """Only a map can keep threads from sharing a byte, so a 4-bit result goes through one."""
         writes = stage.maths.writes + (stage.maths.row_writes if isinstance(stage, Fold) else ())
         accesses, packing = dict(stage.accesses), []
@@ -122,6 +127,13 @@ class _Chooser:
             self.reduction(stage.as_fold())
         else:
             self.schedule.add(tiled_product(product, setting))
+
+    def windows(self, stage: WindowProduct) -> None:
+        answer = implicit_product(stage, self.setting)
+        if isinstance(answer, Declined):
+            self.pass_over("implicit_product", answer)
+            answer = direct_window(stage, self.setting)
+        self.schedule.add(answer)
 
     def reduction(self, stage: Fold) -> None:
         for problem in problems_of(stage):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
+from primforge.core.dtypes import DType
 from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.expr import Expr, lift, where
 from primforge.ir.kernel import GroupKernel, advance, broadcast, lane_numbers, part
@@ -43,12 +44,12 @@ class ProductRecipe(NamedTuple):
     result: Vectors
 
 
-class _Generator:
-    def __init__(self, recipe: ProductRecipe, gpu: GpuCapabilities) -> None:
+class TiledProduct:
+    def __init__(self, recipe: ProductRecipe, gpu: GpuCapabilities, rank: int) -> None:
+        """`rank` counts the batch's loops, the rows, the columns and the depth."""
         self.recipe, self.dtype = recipe, recipe.maths.total.dtype
         self.kernel = kernel = group_kernel("tiled_product", recipe.side**2, recipe.long)
         self.operands = Operands(kernel, gpu, recipe.patterns)
-        rank = len(recipe.patterns[0].steps)
         self.row_axis, self.column_axis, self.depth_axis = range(rank - 3, rank)
         self.size, self.lanes = recipe.side * recipe.cell, min(recipe.cell, 4)
         *batch, row, column = unflatten(kernel, "tiles", kernel.group, rank - 1)
@@ -71,12 +72,23 @@ class _Generator:
     def extent(self, axis: int) -> Expr:
         return self.kernel.argument(("extent", axis))
 
+    def lies_along_depth(self, vectors: Vectors) -> bool:
+        return vectors.axis == self.depth_axis
+
+    def locate(self, part: int, position: Position) -> tuple[Position, Expr | None]:
+        """The operands' own position and, if only some have an element, whether this one does.
+
+        The `part` is the rows' axis for the left side, the columns' for the right, or the depth's
+        for the result.
+        """
+        return position, None
+
     def fetch(self, start: Expr) -> list[tuple[Expr, Expr]]:
         """This thread's share of a slice of both sides, and where it goes in the first buffer."""
         recipe, kernel, found = self.recipe, self.kernel, []
         sides = zip(self.shared, recipe.maths[:2], (recipe.left, recipe.right), strict=True)
         for axis, side, vectors in sides:
-            by_depth = vectors.axis == self.depth_axis
+            by_depth = self.lies_along_depth(vectors)
             inner, outer = (recipe.slice_depth, self.size)[:: 1 if by_depth else -1]
             count = inner // vectors.lanes
             for step in range(0, outer, kernel.threads // count):
@@ -86,8 +98,10 @@ class _Generator:
                 position = moved(self.corner, axis, self.corner[axis] + place)
                 position[self.depth_axis] = start + depth
                 in_depth = start + depth < self.extent(self.depth_axis)
+                located, exists = self.locate(axis, position)
+                in_depth = in_depth if exists is None else in_depth & exists
                 lanes = Lanes(vectors, in_depth & (position[axis] < self.extent(axis)))
-                (value,) = self.operands.evaluate([side], position, lanes, {})
+                (value,) = self.operands.evaluate([side], located, lanes, {})
                 is_read = side.operation == "operand"
                 if not is_read or self.operands.patterns[side.attribute].dtype is not self.dtype:
                     value = where(in_depth, value, 0)  # Zero bytes need not decode to zero.
@@ -130,7 +144,8 @@ class _Generator:
                 )
                 position = moved(moved(self.corner, self.row_axis, row), self.column_axis, column)
                 known = {maths.total: part(total, lane, vectors.lanes)}
-                visits.append(Visit(position, Lanes(vectors, valid), known))
+                located, _ = self.locate(self.depth_axis, position)
+                visits.append(Visit(located, Lanes(vectors, valid), known))
         self.operands.write_all(maths.writes, visits)
 
     def finish(self, totals: list[list[Expr]]) -> None:
@@ -167,12 +182,27 @@ class _Generator:
 
 
 def _generate(recipe: ProductRecipe, gpu: GpuCapabilities) -> GroupKernel:
-    return _Generator(recipe, gpu).generate()
+    return TiledProduct(recipe, gpu, len(recipe.patterns[0].steps)).generate()
 
 
 def product_nanoseconds(product: Product) -> float:
     rows, columns, depth = (axis.extent for axis in product.axes[-3:])
     return 2 * product.matrices * rows * columns * depth / OPERATIONS_PER_NANOSECOND
+
+
+def tiling(
+    matrices: int, rows: int, columns: int, dtype: DType, setting: Setting
+) -> tuple[int, int, int]:
+    """The threads to a side of a group, the results to a side of a thread, and a slice's depth."""
+    side = 16 if setting.threads >= 256 else 8
+
+    def time(cell: int) -> float:
+        """Waves of tiles, each of which multiplies and reads shared memory."""
+        tiles = matrices * ceiling(rows, side * cell) * ceiling(columns, side * cell)
+        return ceiling(tiles, setting.gpu.processors) * (cell * cell + 3 * cell)
+
+    cell = min((8, 4, 2) if dtype.bits <= 32 else (4, 2), key=time)
+    return side, cell, 8 if cell * dtype.bits > 128 else 16
 
 
 def tiled_product(product: Product, setting: Setting) -> Launch:
@@ -182,15 +212,7 @@ def tiled_product(product: Product, setting: Setting) -> Launch:
     frame = Frame(stage.accesses, product.names, axes, product.offsets, stage.scalars, setting)
     rows, columns, depth = (axis.extent for axis in axes[-3:])
     row_axis, column_axis, depth_axis = range(len(axes) - 3, len(axes))
-    side = 16 if setting.threads >= 256 else 8
-
-    def time(cell: int) -> float:
-        """Waves of tiles, each of which multiplies and reads shared memory."""
-        tiles = product.matrices * ceiling(rows, side * cell) * ceiling(columns, side * cell)
-        return ceiling(tiles, setting.gpu.processors) * (cell * cell + 3 * cell)
-
-    cell = min((8, 4, 2) if maths.total.dtype.bits <= 32 else (4, 2), key=time)
-    slice_depth = 8 if cell * maths.total.dtype.bits > 128 else 16
+    side, cell, slice_depth = tiling(product.matrices, rows, columns, maths.total.dtype, setting)
     share = min(4, cell, cell * slice_depth // side)
 
     def vectors(expression: Expr, axis: int) -> Vectors:

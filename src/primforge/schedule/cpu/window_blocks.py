@@ -1,0 +1,206 @@
+"""What the kernels with windows share: a task's block of the result, and its planes in scratch.
+
+They all want channels side by side. A source that lies otherwise is staged, and a result that does
+is finished from a plane of sums, one block at a time. So no tensor is ever converted whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from primforge.core.dtypes import U32, DType
+from primforge.ir.capabilities import Capabilities, DotProduct
+from primforge.ir.expr import Expr, constant, greater, lesser, substitute
+from primforge.ir.kernel import Kernel, advance, integer
+from primforge.ir.stage import ContractionMaths, WindowAxes, operand, operand_names
+from primforge.maths.conversions import storage_type
+from primforge.schedule.cpu import sweeps
+from primforge.schedule.cpu.narrowing import as_operand
+from primforge.schedule.cpu.operands import Operands
+from primforge.schedule.cpu.sweeps import Range
+from primforge.schedule.cpu.vectors import ZERO, Span, block_range, tasks
+from primforge.schedule.operands import Position, moved
+from primforge.schedule.patterns import Pattern
+
+STAGED, SUMS = "staged", "sums"
+"""The planes. They are operands like any other, but for their addresses."""
+
+
+class Sweep(NamedTuple):
+    """How a plane is filled or emptied."""
+
+    along: int
+    """The axis of the vectors."""
+    transposes: bool
+    widths: tuple[int, ...]
+
+
+class BlockRecipe(NamedTuple):
+    maths: ContractionMaths
+    patterns: tuple[Pattern, ...]
+    rank: int
+    dot: DotProduct | None
+    is_spaced: bool
+    staging: Sweep | None
+    finishing: Sweep | None
+    """None if pixels are finished as they come. One index then counts those of a whole block."""
+    epilogue_widths: tuple[int, ...]
+    is_short: bool
+    """The epilogue can be repeated for each accumulator."""
+
+
+class _WithPlanes(Operands):
+    def __init__(self, kernel: Kernel, cpu: Capabilities, patterns: Sequence[Pattern]) -> None:
+        super().__init__(kernel, cpu, patterns)
+        self.origins: dict[str, Expr] = {}
+
+    def offset(self, name: str, position: Position) -> Expr:
+        return sum(self._offsets(name, position), ZERO)
+
+    def address(self, name: str, position: Position) -> Expr:
+        if name not in self.origins:
+            return super().address(name, position)
+        stored = storage_type(self.patterns[name].dtype)
+        return advance(self.origins[name], self.offset(name, position), stored)
+
+
+def ceiling_of(count: Expr, size: Expr) -> Expr:
+    """For a count that is not negative."""
+    return (count + size - 1) // size
+
+
+class Blocks:
+    """It also knows where the kernel's loops stand."""
+
+    def __init__(self, name: str, recipe: BlockRecipe, cpu: Capabilities) -> None:
+        self.layout, self.maths, self.kernel, self.cpu = recipe, recipe.maths, Kernel(name), cpu
+        self.operands = _WithPlanes(self.kernel, cpu, recipe.patterns)
+        self.axes, self.argument = WindowAxes.of(recipe.rank), self.kernel.argument
+        self.origin: Position = [ZERO] * (self.axes.depth + 1)
+        self.dtype, self.dot = recipe.maths.total.dtype, recipe.dot
+        self.values = [write.value for write in self.maths.writes]
+        self.source = STAGED if recipe.staging else operand_names(self.maths.left)[0]
+        self.source_type = storage_type(self.operands.patterns[self.source].dtype)
+        self.group = ZERO
+        self.images = self.columns = Range(0, ZERO, ZERO)
+        self.spatial: list[Range] = []
+
+    def area(self, name: str, offset: Expr | int, dtype: DType) -> Expr:
+        return advance(advance(self.kernel.scratch, self.argument(name)), offset, dtype)
+
+    def at(self, indices: dict[int, Expr]) -> Position:
+        return [indices.get(axis, zero) for axis, zero in enumerate(self.origin)]
+
+    @contextlib.contextmanager
+    def task(self) -> Iterator[None]:
+        """Pixels come last, so that threads share out the weights before they do the source."""
+        kernel, argument, axes = self.kernel, self.argument, self.axes
+        with tasks(kernel, len(axes.result) + 3) as (self.group, part, image, *places):
+            start = self.group * argument("group_columns")
+            first = kernel.let(start + part * argument(("block", axes.column)))
+            stop = lesser(
+                first + argument(("block", axes.column)), start + argument("group_columns")
+            )
+            self.columns = Range(axes.column, first, kernel.let(stop))
+            self.images = Range(0, *block_range(kernel, 0, image))
+            self.spatial = [
+                Range(axis, *block_range(kernel, axis, place))
+                for axis, place in zip(axes.result, places, strict=True)
+            ]
+            if self.layout.finishing:
+                self._place(SUMS, [self.images, *self.spatial, self.columns])
+            yield
+            if self.layout.finishing:
+                self._finish_plane(self.layout.finishing)
+
+    def _place(self, plane: str, ranges: Sequence[Range]) -> None:
+        corner = self.at({each.axis: each.first for each in ranges})
+        dtype = storage_type(self.operands.patterns[plane].dtype)
+        start = self.area(plane, 0 - self.operands.offset(plane, corner), dtype)
+        self.operands.origins[plane] = self.kernel.let(start)
+
+    def _reached(self, number: int) -> Range:
+        """The part of the source that the block's windows may meet. It can be empty."""
+        argument, axis, block = self.argument, self.axes.source[number], self.spatial[number]
+        stride, taps = argument(("stride", number)), argument(("extent", self.axes.taps[number]))
+        first = greater(block.first * stride - argument(("padding", number)), 0)
+        stop = (block.stop - 1) * stride + (taps - 1) * argument(("dilation", number)) + 1
+        stop = greater(stop - argument(("padding", number)), 0)
+        if self.layout.is_spaced:
+            first, stop = (ceiling_of(at, argument(("spacing", number))) for at in (first, stop))
+        stop = lesser(stop, argument(("extent", axis)))
+        return Range(axis, self.kernel.let(first), self.kernel.let(stop))
+
+    def _lines(self, ranges: Sequence[Range]) -> Iterator[Position]:
+        position = self.origin
+        with contextlib.ExitStack() as loops:
+            for each in ranges:
+                position = moved(
+                    position, each.axis, loops.enter_context(self.kernel.loop(*each[1:]))
+                )
+            yield position
+
+    def _sweep(
+        self, sweep: Sweep, values: Sequence[Expr], position: Position, *ranges: Range
+    ) -> Iterator[sweeps.Visit]:
+        rows, columns = sorted(ranges, key=lambda each: each.axis == sweep.along)
+        visit = sweeps.through_transpose if sweep.transposes else sweeps.along_rows
+        return visit(self.operands, values, position, rows, columns, sweep.widths)
+
+    def stage(self, first: Expr, stop: Expr, steps: int = 1) -> None:
+        """These channels, if the source needs it. Each pixel takes whole words of `steps`."""
+        if not (sweep := self.layout.staging):
+            return
+        kernel, operands, left = self.kernel, self.operands, self.maths.left
+        channels = Range(self.axes.channel, kernel.let(first), kernel.let(stop))
+        *outer, inner = [self.images, *map(self._reached, range(self.layout.rank))]
+        self._place(STAGED, [*outer, inner, channels])
+        with kernel.when((inner.first < inner.stop) & (first < stop)):
+            for line in self._lines(outer):
+                if steps > 1:
+                    last_word = moved(line, channels.axis, first + (stop - first & -steps))
+                    with kernel.when(stop - first & steps - 1 != 0), kernel.loop(*inner[1:]) as at:
+                        address = operands.address(STAGED, moved(last_word, inner.axis, at))
+                        kernel.store(address, constant(0, U32))
+                for position, span, known in self._sweep(sweep, [left], line, inner, channels):
+                    (value,) = operands.evaluate([left], position, span, known)
+                    if self.dot:
+                        value = as_operand(value, self.dot, self.maths.may_round)
+                    operands.store(STAGED, position, value, span)
+
+    def stride(self, name: str, axis: int) -> Expr:
+        return integer(self.operands.stride(name, axis))
+
+    def index_steps(self) -> tuple[Expr, list[Expr]]:
+        """A pixel's index is the first plus the others times its coordinates, the image's first."""
+        argument, axes = self.argument, [0, *self.axes.result]
+        if self.layout.finishing:
+            return ZERO, [self.stride(SUMS, axis) for axis in axes]
+        steps = [argument(("pixels", axis)) for axis in axes]
+        return 0 - self.images.first * steps[0], steps
+
+    def pixel(self, index: Expr, column: Expr) -> Position:
+        return self.at(
+            {0: self.images.first, self.axes.result[-1]: index, self.axes.column: column}
+        )
+
+    def in_plane(self, index: Expr, column: Expr) -> Expr:
+        return advance(self.operands.origins[SUMS], index + column, self.dtype)
+
+    def finish(self, total: Expr, index: Expr, column: Expr, used: Expr | None = None) -> None:
+        span = Span(self.axes.column, total.lanes, used)
+        position = self.pixel(index, column)
+        self.operands.write(self.maths.writes, position, span, {self.maths.total: total})
+
+    def _finish_plane(self, sweep: Sweep) -> None:
+        sums, (*outer, inner) = operand(SUMS, self.dtype), [self.images, *self.spatial]
+        writes = [
+            write._replace(value=substitute(write.value, {self.maths.total: sums}))
+            for write in self.maths.writes
+        ]
+        values = [write.value for write in writes]
+        for line in self._lines(outer):
+            for visit in self._sweep(sweep, values, line, inner, self.columns):
+                self.operands.write(writes, *visit)

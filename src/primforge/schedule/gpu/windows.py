@@ -1,0 +1,280 @@
+"""Convolutions and pooling: an implicit matrix product, or a loop over the taps in each thread.
+
+The product's rows are pixels and its depth is the taps and their channels. Its left side exists
+only as the slices that a group fetches, in which a tap that misses the source is a zero.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Literal, NamedTuple
+
+from primforge.ir.capabilities import GpuCapabilities
+from primforge.ir.expr import Expr, greater, lesser, lift, where
+from primforge.ir.kernel import GroupKernel
+from primforge.ir.launch import Declined, Launch
+from primforge.ir.stage import (
+    ContractionMaths,
+    ReduceKind,
+    WindowAxes,
+    WindowProduct,
+    operand_names,
+)
+from primforge.maths.reductions import combine, identity
+from primforge.schedule.blocks import ceiling
+from primforge.schedule.gpu import products
+from primforge.schedule.gpu.frame import Frame, Setting, group_kernel, unflatten
+from primforge.schedule.gpu.operands import Lanes, Operands, Vectors
+from primforge.schedule.gpu.products import ProductRecipe, TiledProduct
+from primforge.schedule.operands import Position
+from primforge.schedule.patterns import Pattern
+from primforge.schedule.windows import Sizes, loops_of, most_taps, window_arguments
+
+_FEWEST_COLUMNS = 8
+
+
+class Geometry(NamedTuple):
+    rank: int
+    is_spaced: bool
+    is_dilated: bool
+    flipped: bool
+
+
+class _Windows:
+    """From a result's coordinates and a tap to places in the stage."""
+
+    def __init__(self, kernel: GroupKernel, geometry: Geometry) -> None:
+        self.kernel, self.geometry, self.axes = kernel, geometry, WindowAxes.of(geometry.rank)
+
+    def at(self, indices: dict[int, Expr]) -> Position:
+        zero = lift(0, self.kernel.index)
+        return [indices.get(axis, zero) for axis in range(self.axes.depth + 1)]
+
+    def reached(self, number: int, result: Expr, tap: Expr | int) -> Expr:
+        """Counted as if the source had its spacing."""
+        argument = self.kernel.argument
+        apart = argument(("dilation", number)) if self.geometry.is_dilated else 1
+        return result * argument(("stride", number)) - argument(("padding", number)) + tap * apart
+
+    def source(self, number: int, result: Expr, tap: Expr) -> tuple[Expr, Expr]:
+        """The index, and whether there is an element."""
+        index = reached = self.reached(number, result, tap)
+        valid = reached >= 0
+        if self.geometry.is_spaced:
+            spacing = self.kernel.argument(("spacing", number))
+            index = reached // spacing
+            valid &= index * spacing == reached
+        return index, valid & (index < self.kernel.argument(("extent", self.axes.source[number])))
+
+    def weights(self, column: Expr, taps: list[Expr], depth: Expr) -> Position:
+        indices = {
+            axis: self.kernel.argument(("extent", axis)) - 1 - tap if self.geometry.flipped else tap
+            for axis, tap in zip(self.axes.taps, taps, strict=True)
+        }
+        return self.at({self.axes.column: column, **indices, self.axes.depth: depth})
+
+
+class TiledRecipe(NamedTuple):
+    product: ProductRecipe
+    geometry: Geometry
+
+
+class _Tiled(TiledProduct):
+    def __init__(self, recipe: TiledRecipe, gpu: GpuCapabilities) -> None:
+        super().__init__(recipe.product, gpu, rank=4)
+        self.windows = _Windows(self.kernel, recipe.geometry)
+
+    def extent(self, axis: int) -> Expr:
+        return self.kernel.argument(("pixels", "group_columns", "terms")[axis - 1])
+
+    def lies_along_depth(self, vectors: Vectors) -> bool:
+        return vectors.axis in (self.windows.axes.channel, self.windows.axes.depth)
+
+    def locate(self, part: int, position: Position) -> tuple[Position, Expr | None]:
+        kernel, windows, axes = self.kernel, self.windows, self.windows.axes
+        group, row, column, term = position
+        image, *pixel = unflatten(kernel, "pixels", row, len(axes.result) + 1)
+        *taps, depth = unflatten(kernel, "terms", term, len(axes.taps) + 1)
+        column += group * kernel.argument("group_columns")
+        if part == self.column_axis:
+            return windows.weights(column, taps, depth), None
+        if part == self.depth_axis:
+            indices = dict(zip(axes.result, pixel, strict=True))
+            return windows.at({0: image, **indices, axes.column: column}), None
+        indices = {0: image, axes.channel: depth + group * kernel.argument("group_depth")}
+        valid = image >= 0
+        for number, axis in enumerate(axes.source):
+            indices[axis], is_inside = windows.source(number, pixel[number], taps[number])
+            valid &= is_inside
+        return windows.at(indices), valid
+
+
+def _generate_tiled(recipe: TiledRecipe, gpu: GpuCapabilities) -> GroupKernel:
+    return _Tiled(recipe, gpu).generate()
+
+
+class DirectRecipe(NamedTuple):
+    maths: ContractionMaths
+    patterns: tuple[Pattern, ...]
+    geometry: Geometry
+    kind: ReduceKind | Literal["mean"]
+    threads: int
+    long: bool
+    order: tuple[int, ...]
+    """The result's axes, from the outermost in memory."""
+    is_depthwise: bool
+    left: Vectors
+    columns: Vectors
+
+
+def _taps_in_reach(windows: _Windows, number: int, result: Expr) -> tuple[Expr, Expr]:
+    argument = windows.kernel.argument
+    start = windows.reached(number, result, 0)
+    end = argument(("extent", windows.axes.source[number]))
+    end = end * argument(("spacing", number)) if windows.geometry.is_spaced else end
+    first, stop = greater(0 - start, 0), greater(end - start, 0)
+    if windows.geometry.is_dilated:
+        apart = argument(("dilation", number))
+        first, stop = ((each + apart - 1) // apart for each in (first, stop))
+    return first, lesser(stop, argument(("extent", windows.axes.taps[number])))
+
+
+def _generate_direct(recipe: DirectRecipe, gpu: GpuCapabilities) -> GroupKernel:
+    kernel, maths = group_kernel("direct_window", recipe.threads, recipe.long), recipe.maths
+    operands, windows = Operands(kernel, gpu, recipe.patterns), _Windows(kernel, recipe.geometry)
+    axes, dtype, argument = windows.axes, maths.total.dtype, kernel.argument
+    flat = (kernel.group * recipe.threads + kernel.thread) * recipe.columns.lanes
+    kind, is_mine = "sum" if recipe.kind == "mean" else recipe.kind, flat < argument("elements")
+    digits = unflatten(kernel, "elements", flat, len(recipe.order))
+    result = dict(zip(recipe.order, map(kernel.let, digits), strict=True))
+    column = channel = result[axes.column]
+    if not recipe.is_depthwise:
+        channel = kernel.let(column // argument("group_columns") * argument("group_depth"))
+    total, count = kernel.variable(identity(kind, dtype), recipe.columns.lanes), kernel.variable(0)
+    with contextlib.ExitStack() as loops:
+        loops.enter_context(kernel.when(is_mine))
+        source, taps, valid = {0: result[0]}, [], is_mine
+        for number, axis in enumerate(axes.result):
+            reach = _taps_in_reach(windows, number, result[axis])
+            taps.append(loops.enter_context(kernel.loop(*reach)))
+            source[axes.source[number]], is_inside = windows.source(number, result[axis], taps[-1])
+            if recipe.geometry.is_spaced:
+                loops.enter_context(kernel.when(is_inside))
+        depth = lift(0, kernel.index)
+        if not recipe.is_depthwise:
+            depth = loops.enter_context(kernel.loop(0, argument("group_depth")))
+        position = windows.at({**source, axes.channel: channel + depth})
+        (left,) = operands.evaluate([maths.left], position, Lanes(recipe.left, valid), {})
+        position = windows.weights(column, taps, depth)
+        (right,) = operands.evaluate([maths.right], position, Lanes(recipe.columns, valid), {})
+        total.set(combine(kind, total.get(), left * right))
+        count.set(count.get() + 1)
+    value = total.get()
+    if recipe.kind == "mean":
+        value /= where(count.get() > 0, count.get(), 1).cast(dtype)
+    lanes = Lanes(recipe.columns, is_mine)
+    operands.write(maths.writes, windows.at(result), lanes, {maths.total: value})
+    return kernel
+
+
+class _Framed(NamedTuple):
+    frame: Frame
+    geometry: Geometry
+    finished: list[str]
+    nanoseconds: float
+
+
+def _framed(stage: WindowProduct, setting: Setting) -> _Framed:
+    (names, loops), sizes, slides = loops_of(stage), Sizes.of(stage), stage.windows
+    offsets = [stage.accesses[name].layout.offset for name in names]
+    frame = Frame(stage.accesses, names, loops, offsets, stage.scalars, setting)
+    frame.arguments |= window_arguments(stage)
+    # The box is empty if the source is, and then says nothing of how far the result reaches.
+    spans = [stage.accesses[name].layout.dimensions for name in names]
+    reaches = [sum(max(map(abs, each.reach())) for each in own if each.size) for own in spans]
+    reaches += [
+        (count + 128) * each.stride + (taps + 128) * each.dilation + abs(each.padding)
+        + size * each.spacing
+        for each, size, count, taps in zip(slides, *sizes[1:4], strict=True)
+    ]  # fmt: skip
+    frame.reach = max(frame.reach, *reaches)
+    geometry = Geometry(
+        len(slides),
+        any(each.spacing > 1 for each in slides),
+        any(each.dilation > 1 for each in slides),
+        stage.flipped,
+    )
+    writes = stage.maths.writes
+    finished = [name for each in writes for name in (each.name, *operand_names(each.value))]
+    terms = math.prod(most_taps(stage)) * sizes.depth + 1
+    operations = 2 * sizes.pixels * stage.shape[stage.axes.column] * terms
+    return _Framed(frame, geometry, finished, operations / products.OPERATIONS_PER_NANOSECOND)
+
+
+def implicit_product(stage: WindowProduct, setting: Setting) -> Launch | Declined:
+    sizes, axes, maths = Sizes.of(stage), stage.axes, stage.maths
+    terms = math.prod(sizes.taps) * sizes.depth
+    if sizes.columns < _FEWEST_COLUMNS or not terms or setting.threads < products.FEWEST_THREADS:
+        return Declined(f"a group has fewer than {_FEWEST_COLUMNS} results to share a fetch")
+    if 16 * math.prod(most_taps(stage)) < math.prod(sizes.taps):
+        return Declined("most taps miss the source")
+    frame, geometry, finished, time = _framed(stage, setting)
+    side, cell, slice_depth = products.tiling(
+        sizes.groups, sizes.pixels, sizes.columns, maths.total.dtype, setting
+    )
+    share = min(4, cell, cell * slice_depth // side)
+
+    def vectors(expression: Expr, depth: int, other: int, most: int) -> Vectors:
+        names = operand_names(expression)
+        distances = [
+            frame.axes[axis].distance(frame.names.index(names[0])) for axis in (depth, other)
+        ]
+        if sizes.depth > 1 and 0 < distances[0] < (distances[1] or 2):
+            return frame.vectors(depth, names, math.gcd(sizes.depth, share))
+        return frame.vectors(other, names, most)
+
+    pixels = frame.count("pixels", [sizes.batch, *sizes.result])
+    frame.count("terms", [*sizes.taps, sizes.depth])
+    tiles = [ceiling(each, side * cell) for each in (pixels, sizes.columns)]
+    groups = frame.count("tiles", [sizes.groups, *tiles])
+    product = ProductRecipe(
+        maths, frame.patterns, frame.is_long(groups, pixels, terms), side, cell, slice_depth,
+        vectors(maths.left, axes.channel, axes.source[-1], 1),
+        vectors(maths.right, axes.depth, axes.column, math.gcd(sizes.columns, share)),
+        frame.vectors(axes.column, finished, math.gcd(sizes.columns, min(4, cell))),
+    )  # fmt: skip
+    detail = (
+        f"{sizes.groups} x ({pixels} x {terms} by {terms} x {sizes.columns}), "
+        f"tiles of {side * cell} x {side * cell}, {cell} x {cell} a thread"
+    )
+    recipe = TiledRecipe(product, geometry)
+    return Launch(
+        "implicit_product", detail, _generate_tiled, recipe, frame.arguments, groups, time
+    )
+
+
+def direct_window(stage: WindowProduct, setting: Setting) -> Launch:
+    """Neighbouring threads write neighbouring results."""
+    sizes, axes, maths = Sizes.of(stage), stage.axes, stage.maths
+    frame, geometry, finished, time = _framed(stage, setting)
+    own = (0, *axes.result, axes.column)
+    order = sorted(
+        own, key=lambda axis: -frame.axes[axis].distance(0) if stage.shape[axis] > 1 else -math.inf
+    )
+    is_depthwise = sizes.columns == sizes.depth == 1
+    left, columns = Vectors(axes.channel), Vectors(axes.column)
+    if is_depthwise and order[-1] == axes.column:
+        sides = operand_names(maths.left), [*finished, *operand_names(maths.right)]
+        most = min(4, frame.vectors(axes.channel, sides[0]).lanes)
+        columns = frame.vectors(axes.column, sides[1], most)
+        left = frame.vectors(axes.channel, sides[0], columns.lanes)
+    elements = frame.count("elements", [stage.shape[axis] for axis in order])
+    recipe = DirectRecipe(
+        maths, frame.patterns, geometry, stage.kind, setting.threads,
+        frame.is_long(elements, math.prod(most_taps(stage))), tuple(order), is_depthwise, left,
+        columns,
+    )  # fmt: skip
+    groups = ceiling(elements, setting.threads * columns.lanes)
+    detail = f"{elements} results, {columns.lanes} a thread"
+    return Launch("direct_window", detail, _generate_direct, recipe, frame.arguments, groups, time)
