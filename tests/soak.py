@@ -22,8 +22,9 @@ import numpy as np
 import primforge as pf
 from primforge.core import system
 from primforge.targets.disk_cache import statistics
+from tests.support.catalogue import PRIMITIVES
 from tests.support.compare import check
-from tests.support.strategies import PRIMITIVES, Dice
+from tests.support.strategies import Dice
 
 PROBLEMS = INVALID_CALLS = 100_000
 SIZES_OF_A_KIND = 50

@@ -6,7 +6,6 @@ With PRIMFORGE_TEST_ENGINE=opencl, run this file under Oclgrind, which reports s
 import os
 import re
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +15,19 @@ import primforge as pf
 from primforge import schedule
 from primforge.api.operations import OPERATIONS
 from primforge.bench import reference
+from tests.support.catalogue import PRIMITIVES, dice_for
 from tests.support.compare import (
     ENGINE,
     Call,
     Operand,
     Strided,
     assert_same,
-    check,
     sample,
-    substitute,
 )
 from tests.support.encodings import grouped_call, packed_call
-from tests.support.guarded import guarded, guarded_bytes
+from tests.support.guarded import check_guarded, guarded, guarded_bytes
 from tests.support.processes import run_python
-from tests.support.strategies import MULTIPLIER, PRIMITIVES, SEED, Dice
+from tests.support.strategies import MULTIPLIER
 
 ON_CPU = ENGINE == "cpu"
 BY_COLUMNS = Strided((1, 0))
@@ -80,18 +78,6 @@ AWKWARD = [
 ]
 
 
-def check_guarded(call, configuration, at_end):
-    """An operand's seed says at which end its own guard is."""
-
-    def turned(_, operand):
-        return replace(operand, seed=operand.seed & ~3 | (0 if at_end else 3))
-
-    arguments = substitute(call.arguments, "", turned)
-    with guarded(at_end) as seen:
-        check(replace(call, arguments=arguments, configuration=configuration))
-    return seen
-
-
 def check_sparse(side, columns, at_end):
     def placed(values):
         array = guarded_bytes(values.nbytes, at_end).view(values.dtype).reshape(values.shape)
@@ -126,8 +112,8 @@ def test_every_primitive_has_problems():
 @either_end
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_random_problems(name, configuration, at_end):
-    for kind in range(max(1, round(4 * MULTIPLIER))):
-        call = PRIMITIVES[name].build(Dice(f"{SEED} {kind}", 0), styles=["function", "class"])
+    for dice in dice_for(name, configuration, 4 * MULTIPLIER):
+        call = PRIMITIVES[name].build(dice, styles=["function", "class"])
         check_guarded(call, configuration, at_end)
 
 

@@ -5,17 +5,16 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 
 import primforge as pf
+from tests.support.catalogue import PRIMITIVES, cases_of_each_primitive
 from tests.support.compare import assert_same, check, sample
-from tests.support.strategies import PRIMITIVES, cases, matmuls
+from tests.support.strategies import cases, matmuls
 
 STYLES = ["class", "bound", "pickled"]
 
 
-@pytest.mark.parametrize("name", PRIMITIVES)
-@cases(9, st.data())
+@cases_of_each_primitive(9)
 def test_a_class_computes_what_its_function_does(name, data):
     check(data.draw(PRIMITIVES[name](odds=4, styles=STYLES)))
 

@@ -10,6 +10,7 @@ import pytest
 
 import primforge as pf
 from primforge.bench import reference
+from tests.support.catalogue import PRIMITIVES, dice_for
 from tests.support.compare import (
     _keywords,
     assert_matches,
@@ -17,7 +18,6 @@ from tests.support.compare import (
     sample,
     substitute,
 )
-from tests.support.strategies import PRIMITIVES, SEED, Dice
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs unreserved memory")
 _NO_RESERVE = 0x4000
@@ -47,8 +47,8 @@ def stretched(values, axis, sign):
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_offsets_beyond_2_to_the_32(name, configuration):
-    for kind in range(4):
-        call, values = PRIMITIVES[name].build(Dice(f"{SEED} huge {kind}", 0)), {}
+    for dice in dice_for(name, configuration, 4, "huge "):
+        call, values = PRIMITIVES[name].build(dice), {}
         arguments = {key: each for key, each in call.arguments.items() if key != "layout"}
 
         def drawn(name, operand, values=values):

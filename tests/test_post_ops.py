@@ -4,17 +4,16 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import primforge as pf
 from primforge.bench import reference
+from tests.support.catalogue import PRIMITIVES, cases_of_each_primitive
 from tests.support.compare import Blocked, Call, Operand, assert_matches, assert_same, check, sample
-from tests.support.strategies import PRIMITIVES, cases, thinned
+from tests.support.strategies import thinned
 
 
-@pytest.mark.parametrize("name", PRIMITIVES)
-@cases(8, st.data())
+@cases_of_each_primitive(8)
 def test_chains(name, data):
     check(data.draw(PRIMITIVES[name](post_ops=2)))
 

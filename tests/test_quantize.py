@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import primforge as pf
 from primforge.bench import reference
+from tests.support.catalogue import PRIMITIVES, cases_of_each_primitive
 from tests.support.compare import (
     Blocked,
     Call,
@@ -24,7 +25,6 @@ from tests.support.compare import (
     sample,
 )
 from tests.support.junk import junk
-from tests.support.strategies import PRIMITIVES, cases
 
 TYPES = ["s8", "u8", "s4", "u4", "f8_e4m3", "f8_e5m2", "f4_e2m1", "s16", "f16", "s32"]
 SCALE_TYPES = ["f32", "f32", "f16", "bf16", "f8_e4m3", "e8m0"]
@@ -38,8 +38,7 @@ def draw_dynamic(draw, shape, dtype):
     return reference.Dynamic(group, symmetric, draw(st.sampled_from(SCALE_TYPES)))
 
 
-@pytest.mark.parametrize("name", PRIMITIVES)
-@cases(14, st.data())
+@cases_of_each_primitive(14)
 def test_against_the_reference(name, data):
     call = data.draw(PRIMITIVES[name](styles=("function", "class", "bound", "pickled")))
     arguments, dtype = dict(call.arguments), data.draw(st.sampled_from(TYPES))

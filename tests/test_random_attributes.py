@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import primforge as pf
 from primforge.bench import reference
+from tests.support.catalogue import PRIMITIVES, cases_of_each_primitive
 from tests.support.compare import Call, Operand, assert_matches, check, check_on_any_threads, sample
-from tests.support.strategies import PRIMITIVES, cases
 
 SEEDS = st.sampled_from(
     [0, 7, -1, 2**64 - 1, Operand((), "s32", "varied", role="open"), Operand((), "u8", "varied")]
@@ -31,8 +31,7 @@ ATTRIBUTES = st.one_of(
 STYLES = ("function", "class", "bound", "pickled")
 
 
-@pytest.mark.parametrize("name", PRIMITIVES)
-@cases(14, st.data(), ATTRIBUTES)
+@cases_of_each_primitive(14, ATTRIBUTES)
 def test_against_the_reference(name, data, attributes):
     call = data.draw(PRIMITIVES[name](styles=STYLES))
     check(replace(call, arguments=call.arguments | attributes))

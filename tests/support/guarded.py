@@ -6,6 +6,7 @@ touched. On OpenCL each is a buffer of exactly its size, whose edges Oclgrind wa
 
 import ctypes
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -16,7 +17,7 @@ from primforge.ir.launch import Address, Schedule
 from primforge.targets import device, device_program
 from primforge.targets.cpu import program, team
 from primforge.targets.words import word_of
-from tests.support.compare import POISON, fenced
+from tests.support.compare import POISON, check, fenced, substitute
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
@@ -104,3 +105,15 @@ def guarded(at_end):
         dispatch.reset()
         patches.callback(dispatch.reset)
         yield seen
+
+
+def check_guarded(call, configuration, at_end):
+    """An operand's seed says at which end its own guard is."""
+
+    def turned(_, operand):
+        return replace(operand, seed=operand.seed & ~3 | (0 if at_end else 3))
+
+    arguments = substitute(call.arguments, "", turned)
+    with guarded(at_end) as seen:
+        check(replace(call, arguments=arguments, configuration=configuration))
+    return seen

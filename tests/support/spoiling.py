@@ -24,7 +24,8 @@ _GUESSES = {
     "algorithm": ["relu", "add", "sum", "max", "nearest", "direct"],
     "axis": [0],
     "axes": [0],
-    **{name: [2] for name in ("groups", "kernel", "size", "sizes")},
+    "groups": [2, 1],
+    **{name: [2] for name in ("kernel", "size", "sizes")},
 }
 _SHAPES = [(4, 4), (4, 4, 4), (4, 4, 4, 4)]
 

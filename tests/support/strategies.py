@@ -407,19 +407,6 @@ def sums(draw, dtypes=USUAL_TYPES, odds=6, fills=("small", "varied"), shapes=Non
     return finished(draw, "sum", arguments, shape, dtypes, odds, **more)
 
 
-PRIMITIVES = {
-    "reorder": reorders,
-    "eltwise": eltwises,
-    "binary": binaries,
-    "matmul": matmuls,
-    "inner_product": inner_products,
-    "reduction": reductions,
-    "softmax": softmaxes,
-    "layer_norm": layer_norms,
-    "concat": concats,
-    "sum": sums,
-}
-
 # Enough work for several threads, and lopsided in each direction.
 large_shapes = st.sampled_from(
     [(515, 517), (270_001,), (3, 90_001), (70_001, 3), (2, 37, 61, 59), (67, 3, 1301), (33, 8200)]

@@ -26,12 +26,11 @@ class Window(NamedTuple):
     def steps(self, size: int, ceil_mode: bool = False) -> int:
         """In how many places it stands on an axis of this size."""
         room = size + self.before + self.after - self.reach
-        if room < 0:
+        last = -(-room // self.stride) if ceil_mode else room // self.stride
+        if last < 0:
             raise InvalidArgument(f"{self} is larger than an axis of {size} with its padding")
-        if not ceil_mode:
-            return room // self.stride + 1
-        last = -(-room // self.stride)
-        return last + (last * self.stride < size + self.before)
+        is_dropped = ceil_mode and last > 0 and last * self.stride >= size + self.before
+        return last if is_dropped else last + 1
 
     def covered(self, steps: int) -> int:
         """The size of the shortest axis on which it stands in so many places."""
