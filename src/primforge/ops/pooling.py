@@ -69,7 +69,8 @@ def _as_a_reduction(
     source, result = context.shape("src"), context.shape("dst")
     sources = [each for name, each in context.tensors.items() if name.startswith("src")]
     is_inside = all(
-        each.before <= 0 and (count - 1) * each.stride - each.before + each.reach(taps) <= size
+        each.before <= 0
+        and (count - 1) * each.stride - each.before + each.reach(taps) <= size + min(each.after, 0)
         for each, taps, size, count in zip(slides, kernel, source[2:], result[2:], strict=True)
     )
     if (
@@ -134,9 +135,18 @@ class Pooling(Operation):
         kernel, slides = _geometry(parameters, len(source) - 2)
         if plan := _as_a_reduction(self.name, algorithm, context, kernel, slides):
             return plan
-        box = Box.of(source, (source[1], 1, *kernel), context.shape("dst"))
+        # A window that hangs over the end must not find what negative padding has cut off.
+        sizes = [
+            max(size + min(each.after, 0), 0) for each, size in zip(slides, source[2:], strict=True)
+        ]
+        cropped = (*source[:2], *sizes)
+        box = Box.of(cropped, (source[1], 1, *kernel), context.shape("dst"))
         builder = Builder(context, box.shape)
-        value = _pooled(builder, box.source, algorithm)
+        value = _pooled(
+            builder,
+            lambda layout: box.source(layout.subtensor(cropped, [0] * len(source))),
+            algorithm,
+        )
         pooled, stored = reduced(0, value.dtype), context.tensors["src"].dtype
         if algorithm == "avg_include_padding":
             pooled /= _taps_within_padding(builder, box, kernel, slides)

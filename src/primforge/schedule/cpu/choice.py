@@ -18,6 +18,7 @@ from primforge.schedule.cpu.expanding_product import expanding_product
 from primforge.schedule.cpu.grouped_product import grouped_product
 from primforge.schedule.cpu.small_product import small_product
 from primforge.schedule.cpu.sparse_product import packed_right, sparse_product
+from primforge.schedule.cpu.winograd import winograd
 from primforge.schedule.problem import Problem, problems_of
 from primforge.schedule.product import Product, product_of
 
@@ -31,6 +32,8 @@ _TUNED_PRODUCTS = (
     small_product,
     contractions.direct_product,
 )
+
+_SWITCHED_OFF = Declined("PRIMFORGE_SCHEDULES is general")
 
 # These decide where a sum is cut, so they are the same on every machine.
 _ENOUGH_TASKS = 32
@@ -66,8 +69,7 @@ class _Chooser:
         subject: Subject,
     ) -> None:
         for candidate in tuned:
-            switched_off = Declined("PRIMFORGE_SCHEDULES is general")
-            answer = switched_off if self.general_only else candidate(subject, self.cpu)
+            answer = _SWITCHED_OFF if self.general_only else candidate(subject, self.cpu)
             if isinstance(answer, Launch):
                 self.schedule.add(answer)
                 return
@@ -90,7 +92,11 @@ class _Chooser:
             self.ask(_TUNED_PRODUCTS, contractions.general_product, product)
 
     def windows(self, stage: WindowProduct) -> None:
-        packing, launch = window_product_launch(stage, self.cpu, self.schedule)
+        answer = _SWITCHED_OFF if self.general_only else winograd(stage, self.cpu, self.schedule)
+        if isinstance(answer, Declined):
+            self.schedule.account.append(f"  passed over winograd: {answer.reason}")
+            answer = window_product_launch(stage, self.cpu, self.schedule)
+        packing, launch = answer
         for each in packing:
             self.stage(each)
         self.schedule.add(launch)

@@ -72,7 +72,7 @@ def _in_integers(stage: WindowProduct, by_lane: bool, cpu: Capabilities) -> _Nar
     return _Narrowed(stage._replace(maths=maths), dot, total, left.zero_point, right.zero_point)
 
 
-def _narrowed(stage: WindowProduct, cpu: Capabilities) -> _Narrowed:
+def narrowed(stage: WindowProduct, cpu: Capabilities) -> _Narrowed:
     maths, sizes = stage.maths, Sizes.of(stage)
     by_lane = bool(tiling_of(sizes.groups, sizes.columns, sizes.depth, S32, cpu).lane_groups)
     if maths.sides is None:
@@ -172,7 +172,7 @@ def window_product_launch(
     stage: WindowProduct, cpu: Capabilities, schedule: Schedule
 ) -> tuple[list[Fold], Launch]:
     """Any types and layouts. The folds come first: they pack the weights, if need be."""
-    stage, dot, corrected, left_zero, right_zero = _narrowed(stage, cpu)
+    stage, dot, corrected, left_zero, right_zero = narrowed(stage, cpu)
     sizes, summed = Sizes.of(stage), dot.total if dot else stage.maths.total.dtype
     tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, summed, cpu)
     is_staged, by_lane = _needs_staging(stage, tiling, dot), tiling.lane_groups is not None

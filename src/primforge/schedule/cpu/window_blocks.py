@@ -10,9 +10,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from primforge.core.dtypes import U32, DType
+from primforge.core.dtypes import POINTER, S64, U32, U64, DType
 from primforge.ir.capabilities import Capabilities, DotProduct
-from primforge.ir.expr import Expr, constant, greater, lesser, substitute
+from primforge.ir.expr import Expr, constant, greater, lesser, substitute, walk
 from primforge.ir.kernel import Kernel, advance, integer
 from primforge.ir.stage import ContractionMaths, WindowAxes, operand, operand_names
 from primforge.maths.conversions import storage_type
@@ -74,7 +74,7 @@ def ceiling_of(count: Expr, size: Expr) -> Expr:
 class Blocks:
     """It also knows where the kernel's loops stand."""
 
-    def __init__(self, name: str, recipe: BlockRecipe, cpu: Capabilities) -> None:
+    def __init__(self, name: str, recipe: BlockRecipe, cpu: Capabilities, vectors: int) -> None:
         self.layout, self.maths, self.kernel, self.cpu = recipe, recipe.maths, Kernel(name), cpu
         self.operands = _WithPlanes(self.kernel, cpu, recipe.patterns)
         self.axes, self.argument = WindowAxes.of(recipe.rank), self.kernel.argument
@@ -83,6 +83,13 @@ class Blocks:
         self.values = [write.value for write in self.maths.writes]
         self.source = STAGED if recipe.staging else operand_names(self.maths.left)[0]
         self.source_type = storage_type(self.operands.patterns[self.source].dtype)
+        self.summed = self.dot.total if self.dot else self.dtype
+        self.lanes = cpu.lanes(self.summed)
+        self.width = vectors * self.lanes
+        self.weights = next(iter(operand_names(self.maths.right)), None)
+        self.weights_type = storage_type(
+            self.operands.patterns[self.weights].dtype if self.weights else self.dtype
+        )
         self.group = ZERO
         self.images = self.columns = Range(0, ZERO, ZERO)
         self.spatial: list[Range] = []
@@ -92,6 +99,21 @@ class Blocks:
 
     def at(self, indices: dict[int, Expr]) -> Position:
         return [indices.get(axis, zero) for axis, zero in enumerate(self.origin)]
+
+    def panel(self, column: Expr) -> Expr:
+        if self.weights is None:
+            return self.kernel.scratch
+        within = column - self.group * self.argument("group_columns")
+        offset = self.group * self.argument("weights_group")
+        offset += (within.cast(U64) // self.width).cast(S64) * self.argument("weights_panel")
+        return advance(self.argument(self.weights, POINTER), offset, self.weights_type)
+
+    def number(self, side: Expr, name: str, loaded: Expr) -> Expr:
+        """One side's value, from what is stored."""
+        if name not in operand_names(side):
+            return loaded
+        leaf = next(each for each in walk([side]) if each.operation == "operand")
+        return substitute(side, {leaf: self.operands.decode(name, loaded)})
 
     @contextlib.contextmanager
     def task(self) -> Iterator[None]:
@@ -121,7 +143,7 @@ class Blocks:
         start = self.area(plane, 0 - self.operands.offset(plane, corner), dtype)
         self.operands.origins[plane] = self.kernel.let(start)
 
-    def _reached(self, number: int) -> Range:
+    def reached(self, number: int) -> Range:
         """The part of the source that the block's windows may meet. It can be empty."""
         argument, axis, block = self.argument, self.axes.source[number], self.spatial[number]
         stride, taps = argument(("stride", number)), argument(("extent", self.axes.taps[number]))
@@ -155,7 +177,7 @@ class Blocks:
             return
         kernel, operands, left = self.kernel, self.operands, self.maths.left
         channels = Range(self.axes.channel, kernel.let(first), kernel.let(stop))
-        *outer, inner = [self.images, *map(self._reached, range(self.layout.rank))]
+        *outer, inner = [self.images, *map(self.reached, range(self.layout.rank))]
         self._place(STAGED, [*outer, inner, channels])
         with kernel.when((inner.first < inner.stop) & (first < stop)):
             for line in self._lines(outer):

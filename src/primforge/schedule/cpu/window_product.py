@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from primforge.core.dtypes import POINTER, S32, S64, U32, U64
+from primforge.core.dtypes import S32, S64, U32
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, constant, dot_add, greater, lesser, substitute, walk, where
 from primforge.ir.kernel import (
@@ -27,8 +27,7 @@ from primforge.ir.kernel import (
     reinterpret,
     shuffle,
 )
-from primforge.ir.stage import ReduceKind, operand_names, reduced
-from primforge.maths.conversions import storage_type
+from primforge.ir.stage import ReduceKind, reduced
 from primforge.schedule.cpu.narrowing import COLUMN_SUM, ROW_SUM, ones, operand_type
 from primforge.schedule.cpu.operands import SINGLE
 from primforge.schedule.cpu.sweeps import Range
@@ -64,16 +63,9 @@ class WindowRecipe(NamedTuple):
 
 class _Generator(Blocks):
     def __init__(self, recipe: WindowRecipe, cpu: Capabilities) -> None:
-        super().__init__("window_product", recipe.blocks, cpu)
+        super().__init__("window_product", recipe.blocks, cpu, recipe.vectors)
         self.recipe, self.is_lane_wise = recipe, recipe.lane_groups is not None
-        self.summed = self.dot.total if self.dot else self.dtype
-        self.lanes = cpu.lanes(self.summed)
-        self.width = recipe.vectors * self.lanes
         self.steps = self.dot.steps if self.dot and not self.is_lane_wise else 1
-        self.weights = next(iter(operand_names(self.maths.right)), None)
-        self.weights_type = storage_type(
-            self.operands.patterns[self.weights].dtype if self.weights else self.dtype
-        )
         self.line = integer(self.width) if recipe.has_panels else self.argument("weights_line")
         self.needs = set(walk([recipe.corrected] if recipe.corrected is not None else []))
         self.block = self.chunk = Range(0, ZERO, ZERO)
@@ -115,14 +107,6 @@ class _Generator(Blocks):
         size = self.argument("chunk")
         with self.kernel.loop(0, self.argument("depth"), size, never_empty=True) as first:
             yield Range(0, first, self.kernel.let(first + size))
-
-    def panel(self, column: Expr) -> Expr:
-        if self.weights is None:
-            return self.kernel.scratch
-        within = column - self.group * self.argument("group_columns")
-        offset = self.group * self.argument("weights_group")
-        offset += (within.cast(U64) // self.width).cast(S64) * self.argument("weights_panel")
-        return advance(self.argument(self.weights, POINTER), offset, self.weights_type)
 
     def multiply_block(self) -> None:
         kernel, recipe = self.kernel, self.recipe
@@ -230,13 +214,6 @@ class _Generator(Blocks):
                 loop.condition = (
                     remaining > 0 if self.is_lane_wise else at + along < source + length
                 )
-
-    def number(self, side: Expr, name: str, loaded: Expr) -> Expr:
-        """One side's value, from what is stored."""
-        if name not in operand_names(side):
-            return loaded
-        leaf = next(each for each in walk([side]) if each.operation == "operand")
-        return substitute(side, {leaf: self.operands.decode(name, loaded)})
 
     def as_word(self, value: Expr) -> Expr:
         """A lone number in its lane, with zeros for the instruction's other steps."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from primforge.core.dtypes import S64
 from primforge.ir.expr import Expr, greater, lesser, where
-from primforge.ir.kernel import Variable, advance, lane_numbers
+from primforge.ir.kernel import Variable, advance, broadcast, lane_numbers
 from primforge.schedule.cpu.vectors import ZERO
 from primforge.schedule.cpu.window_blocks import Blocks, ceiling_of
 
@@ -113,7 +113,7 @@ def _fill(blocks: Blocks, lines: Sequence[_Line], starts: Sequence[Expr], size: 
             ("offsets", "indices"), starts, steps, ramps, strict=True
         ):
             address = advance(blocks.area(name, at, S64), index, S64)
-            kernel.store(address, ramp + (start + index * step))
+            kernel.store(address, broadcast(ramp + (start + index * step), lanes))
     size.set(at + count)
 
 
