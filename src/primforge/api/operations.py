@@ -1,16 +1,24 @@
 """The table of operations, by name."""
 
+from primforge.ops.batch_norm import BatchNorm
 from primforge.ops.binary import Binary
 from primforge.ops.concat import Concat
+from primforge.ops.convolution import Convolution, Deconvolution
 from primforge.ops.eltwise import Eltwise
+from primforge.ops.group_norm import GroupNorm
 from primforge.ops.grouped_matmul import GroupedMatmul
 from primforge.ops.inner_product import InnerProduct
 from primforge.ops.layer_norm import LayerNorm
+from primforge.ops.lrn import Lrn
 from primforge.ops.matmul import Matmul
 from primforge.ops.operation import Operation
 from primforge.ops.packed_matmul import PackedMatmul
+from primforge.ops.pooling import Pooling
+from primforge.ops.prelu import Prelu
 from primforge.ops.reduction import Reduction
 from primforge.ops.reorder import Reorder
+from primforge.ops.resampling import Resampling
+from primforge.ops.shuffle import Shuffle
 from primforge.ops.softmax import Softmax
 from primforge.ops.sparse_matmul import SparseInnerProduct, SparseMatmul
 from primforge.ops.sum import Sum
@@ -18,14 +26,23 @@ from primforge.ops.sum import Sum
 OPERATIONS: dict[str, Operation] = {
     kind.name: kind()
     for kind in (
+        BatchNorm,
         Binary,
         Concat,
+        Convolution,
+        Deconvolution,
         Eltwise,
+        GroupNorm,
         InnerProduct,
         LayerNorm,
+        Lrn,
         Matmul,
+        Pooling,
+        Prelu,
         Reduction,
         Reorder,
+        Resampling,
+        Shuffle,
         Softmax,
         Sum,
     )
