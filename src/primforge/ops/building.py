@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from primforge.core.dtypes import DTYPES, F32, F64, INDEX, S64, DType, unpacked, unsigned
 from primforge.core.errors import InvalidArgument
-from primforge.core.layout import Layout
+from primforge.core.layout import Arrangement, Layout
 from primforge.ir import stage as ir
 from primforge.ir.expr import Expr, node
 from primforge.ir.stage import Access, Fold, FoldMaths, Write
@@ -187,6 +187,27 @@ class Builder:
 def temporary_like(name: str, shape: Sequence[int], dtype: DType) -> tuple[Access, dict[str, int]]:
     """A row-major buffer that lives during the call, and its entry for `Plan.temporaries`."""
     return Access(name, dtype, Layout.row_major(shape)), {name: dtype.bytes_for(math.prod(shape))}
+
+
+def plain_order(layout: Layout) -> tuple[int, ...]:
+    """The axes from outermost to innermost, in the nearest layout that has no blocks."""
+    order = layout.memory_order()
+    return tuple(sorted(order, key=lambda axis: bool(layout.dimensions[axis].blocks)))
+
+
+def lie_across(first: Layout, second: Layout) -> bool:
+    """Whether two layouts of one rank are contiguous along different axes."""
+    sizes = list(map(min, first.shape, second.shape))
+    one, other = ([at for at in plain_order(each) if sizes[at] > 1] for each in (first, second))
+    return one[-1:] != other[-1:]
+
+
+def temporary_in_order(
+    name: str, shape: Sequence[int], dtype: DType, model: Layout
+) -> tuple[Access, dict[str, int]]:
+    """As `temporary_like`, with its axes in the `plain_order` of `model`."""
+    access, entry = temporary_like(name, shape, dtype)
+    return access._replace(layout=Arrangement(plain_order(model)).layout(shape)), entry
 
 
 def copy_stage(label: str, source: Access, result: Access) -> Fold:

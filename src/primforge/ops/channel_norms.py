@@ -23,6 +23,8 @@ STATISTICS = ("mean", "variance")
 
 _ENOUGH_ROWS = 16
 _SHORT_ROW = 1 << 15
+"""Too little work to be worth sharing among threads."""
+_LONG_RUN = 128
 
 
 def batch_and_channels(tensors: Outlines) -> Shape:
@@ -102,10 +104,9 @@ class NormPlanner:
 
     def _suits_one_stage(self) -> bool:
         _, channels, *spatial = self.context.tensors["src"].layout.dimensions
-        has_runs = any(
-            each.size > 1 and abs(each.stride) < abs(channels.stride) for each in spatial
-        )
-        return has_runs and (math.prod(self.rows) >= _ENOUGH_ROWS or self.length <= _SHORT_ROW)
+        run = math.prod([each.size for each in spatial if abs(each.stride) < abs(channels.stride)])
+        is_shared_out = math.prod(self.rows) >= _ENOUGH_ROWS or self.length <= _SHORT_ROW
+        return run >= _LONG_RUN and is_shared_out
 
     def _saved(self, builder: Builder, found: dict[str, Expr]) -> tuple[Write, ...]:
         tensors = self.context.tensors

@@ -12,11 +12,11 @@ from typing import Any
 from primforge.core import checks
 from primforge.core.dtypes import S32, S64
 from primforge.core.errors import InvalidArgument
-from primforge.core.layout import Arrangement, Dimension, Layout
+from primforge.core.layout import Dimension, Layout
 from primforge.ir.expr import Expr, sqrt
 from primforge.ir.stage import Access, Fold, FoldMaths, Plan, Reduce, Write, reduced
 from primforge.maths.elementary import power_by
-from primforge.ops.building import Builder, Context
+from primforge.ops.building import Builder, Context, lie_across, temporary_in_order
 from primforge.ops.indexing import Indexed
 from primforge.ops.operation import Operation, Outline, Outlines
 
@@ -93,18 +93,18 @@ class Lrn(Operation):
         mean = functools.reduce(operator.truediv, [size] * len(axes), alpha)
         if not axes:
             axes, half = [1], 0
-        order, stages, temporaries = source.layout.memory_order(), [], {}
-        if source.layout.dimensions[1].blocks:
-            order = (0, *range(2, len(shape)), 1)
+        result, stages, temporaries = context.tensors["dst"].layout, [], {}
 
         def temporary(name: str) -> Access:
-            layout = Arrangement(order).layout(shape)
-            temporaries[name] = real.bytes_for(layout.span()[1])
-            return Access(name, real, layout)
+            access, entry = temporary_in_order(name, shape, real, result)
+            temporaries.update(entry)
+            return access
 
-        # Only a strided tensor is still one when it is shifted.
-        if any(name.startswith("src_") for name in context.tensors) or any(
-            source.layout.dimensions[axis].blocks for axis in axes
+        # Taps are shifted views, which need plain strides, and are quick in the result's order.
+        if (
+            any(name.startswith("src_") for name in context.tensors)
+            or any(source.layout.dimensions[axis].blocks for axis in axes)
+            or lie_across(source.layout, result)
         ):
             builder, source = Builder(context, shape), temporary("squares")
             x = builder.arithmetic.to_real(builder.value("src"))

@@ -6,6 +6,7 @@ tables come from integers, so no size is large enough to pick a wrong neighbour.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +16,14 @@ from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Layout
 from primforge.ir.expr import Expr, greater, lesser, multiply_add, where
 from primforge.ir.stage import Access, Plan, Write
-from primforge.ops.building import Builder, Context, temporary_like
+from primforge.ops.building import (
+    Builder,
+    Context,
+    copy_stage,
+    lie_across,
+    temporary_in_order,
+    temporary_like,
+)
 from primforge.ops.indexing import IndexedInput
 from primforge.ops.operation import Operation, Outline, Outlines
 from primforge.ops.windows import spatial_rank, spread
@@ -106,6 +114,18 @@ class Resampling(Operation):
         return {"dst": source._replace(shape=shape)}
 
     def plan(self, parameters: Parameters, context: Context) -> Plan:
+        _, dtype, layout = source = context.tensors["src"]
+        result = context.tensors["dst"].layout
+        if not lie_across(layout, result) or math.prod(result.shape) <= math.prod(layout.shape):
+            return self._plan(parameters, context)
+        # Each element is read several times, and it is cheaper to transpose it once.
+        copy, entry = temporary_in_order("transposed src", layout.shape, dtype, result)
+        tensors = {**context.tensors, "src": copy}
+        stages, temporaries = self._plan(parameters, context._replace(tensors=tensors))
+        first = copy_stage("resampling, src in the result's order", source, copy)
+        return Plan((first, *stages), {**temporaries, **entry})
+
+    def _plan(self, parameters: Parameters, context: Context) -> Plan:
         algorithm, _, coordinates = parameters
         source, shape = context.shape("src"), context.shape("dst")
         if 0 in shape:
