@@ -26,6 +26,7 @@ from tests.support.compare import (
 )
 from tests.support.encodings import grouped_call, packed_call
 from tests.support.guarded import check_guarded, guarded, guarded_bytes
+from tests.support.layers import WINOGRAD_LAYERS, Layer
 from tests.support.processes import run_python
 from tests.support.strategies import MULTIPLIER
 
@@ -75,6 +76,9 @@ AWKWARD = [
     *[compressed(3, 136, 75, "s4", 8), compressed(19, 136, 75, "u8", 136)] * ON_CPU,
     compressed(5, 96, 37, "u4", 16),
     compressed(6, 136, 75, "s4", 8, source="u8"),
+    Layer((1, 17, 4, 5), 19, 3, padding=1).call(),
+    Layer((1, 19, 4, 5), 19, 3, padding=1, groups=19).call(),
+    *[WINOGRAD_LAYERS["ragged"].call()] * ON_CPU,
 ]
 
 
@@ -102,6 +106,7 @@ def kernels_in_the_source():
     folder = Path(schedule.__file__).parent / ("cpu" if ON_CPU else "gpu")
     text = "".join(path.read_text() for path in folder.glob("*.py"))
     names = re.findall(r'(?:Launch|_launch)\(\s*"(\w+)"(?: if \w+ else "(\w+)")?', text)
+    names += re.findall(r'name = "(\w+)" if \w+ else "(\w+)"', text)
     return {name for pair in names for name in pair} - {"", "library_product"}
 
 

@@ -108,6 +108,11 @@ SIZED = {
     "reduction": lambda x: pf.reduction(x, "sum", 1),
     "softmax": pf.softmax,
     "layer_norm": lambda x: pf.layer_norm(x, eps=1 / len(x)),
+    "pooling": lambda x: pf.pooling(x[None], "avg_exclude_padding", 3, strides=2, padding=1),
+    "batch_norm": lambda x: pf.batch_norm(x[None], eps=1 / len(x)),
+    "group_norm": lambda x: pf.group_norm(x[None], len(x)),
+    "resampling": lambda x: pf.resampling(x[None], "linear", 3 * x.shape[1] // 2),
+    "lrn": lambda x: pf.lrn(x[None], 5, alpha=1 / len(x)),
 }
 
 

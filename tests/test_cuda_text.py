@@ -54,6 +54,7 @@ def of(*shape, dtype="f32", layout=None):
 
 
 GELU = [pf.post.eltwise("gelu_erf")]
+IMAGES = of(32, 64, 56, 56, layout="nhwc")
 PRIMITIVES = {
     "map": lambda **on: pf.Eltwise(of(4097, 333, dtype="bf16"), "gelu_erf", **on),
     "transposing_map": lambda **on: pf.Reorder(of(8, 64, 56, 56), dtype="s8", layout="nhwc", **on),
@@ -67,6 +68,10 @@ PRIMITIVES = {
         **on,
     ),
     "tiled_product": lambda **on: pf.Matmul(of(4096, 512), of(512, 4096), post_ops=GELU, **on),
+    "implicit_product": lambda **on: pf.Convolution(
+        IMAGES, of(128, 64, 3, 3, layout="any"), of(128), padding=1, post_ops=GELU, **on
+    ),
+    "direct_window": lambda **on: pf.Pooling(IMAGES, "max", 3, strides=2, padding=1, **on),
 }
 
 
@@ -85,6 +90,31 @@ def test_random_numbers_and_computed_scales_compile(compiling):
     pf.LayerNorm(of(64, 768), dtype="u8", dst_scale=pf.Dynamic(-1, symmetric=False), **on)
     pf.Quantize(of(64, 768), "f4_e2m1", 32, scale_dtype="e8m0", **on)
     assert len(compiling.texts) >= 4
+    assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
+
+
+VISION = {
+    "Convolution": {
+        "src": of(32, 64, 56, 56, dtype="u8"),
+        "weights": of(64, 1, 3, 3, dtype="s8"),
+        "src_zero_point": of(dtype="s32"),
+        "groups": 64,
+    },
+    "Deconvolution": {"weights": of(64, 32, 4, 4, dtype="f16"), "strides": 2, "padding": 1},
+    "Pooling": {"algorithm": "avg_exclude_padding", "kernel": 3, "padding": 1, "ceil_mode": True},
+    "BatchNorm": {"scale": of(64), "shift": of(64), "save": True},
+    "GroupNorm": {"groups": 8, "scale": of(64), "shift": of(64)},
+    "Resampling": {"algorithm": "linear", "sizes": 100},
+    "Prelu": {"weights": of(64, 1, 1)},
+    "Lrn": {"size": 5},
+    "Shuffle": {"groups": 4},
+}
+
+
+@pytest.mark.parametrize("name", VISION)
+def test_a_vision_primitive_compiles_and_keeps_its_values_in_registers(compiling, name):
+    getattr(pf, name)(**{"src": IMAGES} | VISION[name], engine=engines.engine_of(compiling))
+    assert compiling.texts
     assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
 
 
