@@ -47,7 +47,7 @@ class _Filter(Operation):
     def _check(self, tensors: Outlines, groups: int, channels: Size, form: str) -> None:
         """`channels` are those that the weights expect of the source."""
         source, weights = tensors["src"].shape, tensors["weights"].shape
-        if isinstance(weights[0], Unknown) and groups > 1:
+        if weights and isinstance(weights[0], Unknown) and groups > 1:
             weights[0].suggest(example(source[1]) if self.name == "deconvolution" else 16 * groups)
         fits = len(source) == len(weights) and agree(source[1], channels)
         if not fits or (isinstance(weights[0], int) and weights[0] % groups):
@@ -182,6 +182,9 @@ class Deconvolution(_Filter):
         slides = Sliding.each(windows.spatial_rank(source), strides, dilation, padding)
         self._check(tensors, groups, weights[0] if weights else 0, "(in, out / groups, ...)")
         extras = windows.spread(output_padding, len(slides), "output_padding")
+        for each, taps in zip(slides, weights[2:], strict=True):
+            if isinstance(taps, Unknown):  # Its example must leave something after the padding.
+                taps.suggest(max(each.before + each.after, 0) + each.stride)
         sizes = [
             windows.result_size(
                 functools.partial(_grown_size, each, extra), size, taps, each.before + each.after

@@ -12,7 +12,7 @@ from primforge.ir.stage import Contraction, Fold, Plan, SparseProduct, Stage, Wi
 from primforge.schedule import split
 from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.cpu import contractions, maps, reductions
-from primforge.schedule.cpu.convolutions import window_product_launch
+from primforge.schedule.cpu.convolutions import general_windows
 from primforge.schedule.cpu.dot_product import dot_product
 from primforge.schedule.cpu.expanding_product import expanding_product
 from primforge.schedule.cpu.grouped_product import grouped_product
@@ -95,7 +95,7 @@ class _Chooser:
         answer = _SWITCHED_OFF if self.general_only else winograd(stage, self.cpu, self.schedule)
         if isinstance(answer, Declined):
             self.schedule.account.append(f"  passed over winograd: {answer.reason}")
-            answer = window_product_launch(stage, self.cpu, self.schedule)
+            answer = general_windows(stage, self.cpu, self.schedule)
         packing, launch = answer
         for each in packing:
             self.stage(each)

@@ -6,6 +6,7 @@ Only the chunk of depth bears on the order of a sum, and it follows from the wei
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from primforge.core.dtypes import F32, S32, S64
@@ -15,19 +16,22 @@ from primforge.ir.expr import Expr, constant
 from primforge.ir.launch import Launch, Schedule
 from primforge.ir.stage import Fold, WindowProduct, operand_names, reduced
 from primforge.schedule.blocks import ceiling, even_block, round_up
-from primforge.schedule.cpu import narrowing, window_product
+from primforge.schedule.cpu import lane_wise, narrowing, window_product
 from primforge.schedule.cpu.costs import BYTES_PER_NANOSECOND, VECTOR_OPERATIONS_PER_NANOSECOND
 from primforge.schedule.cpu.narrowing import COLUMN_SUM, ROW_SUM
 from primforge.schedule.cpu.panels import tile_height
 from primforge.schedule.cpu.vectors import CACHE_LINE
+from primforge.schedule.cpu.window_blocks import BlockRecipe
 from primforge.schedule.cpu.window_planes import Block, Planes, has_plain_channels
-from primforge.schedule.cpu.window_product import RIGHT_ZERO, RUN_WORDS, TERMS, WindowRecipe
 from primforge.schedule.cpu.window_regions import TABLE_MARGIN
+from primforge.schedule.cpu.window_strips import RIGHT_ZERO, RUN_WORDS, TERMS, WindowRecipe
 from primforge.schedule.cpu.window_weights import Tiling, tiling_of, weights_in_panels
 from primforge.schedule.problem import weigh
 from primforge.schedule.windows import Sizes, most_taps, stored
 
 _PIXELS_WORTH_ROUNDING_FOR = 128
+_LONGEST_STREAMING_SUM = 64
+AHEAD = 2
 _FEWEST_PIXELS, _MOST_PIXELS = 96, 1024
 
 
@@ -168,96 +172,146 @@ def _block(planes: Planes, tiling: Tiling, chunked: bool, wanted: int) -> Block:
     return block
 
 
-def window_product_launch(
+class _Fitting:
+    def __init__(self, stage: WindowProduct, cpu: Capabilities, schedule: Schedule) -> None:
+        self.cpu, self.narrow = cpu, narrowed(stage, cpu)
+        stage, dot, _, *zeros = self.narrow
+        self.sizes = sizes = Sizes.of(stage)
+        self.summed = dot.total if dot else stage.maths.total.dtype
+        self.tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, self.summed, cpu)
+        self.by_lane, is_staged = (
+            bool(self.tiling.lane_groups),
+            _needs_staging(stage, self.tiling, dot),
+        )
+        stage = _without_idle_strides(stage) if is_staged else stage
+        self.weights = weights_in_panels(stage, self.tiling, dot, schedule)
+        self.stage, names = (
+            self.weights.stage,
+            [each.attribute for each in zeros if each is not None],
+        )
+        self.planes = Planes(self.stage, dot, is_staged, self.tiling.width, cpu, names)
+        self.steps = dot.steps if dot and not self.by_lane else 1
+        self.padded, self.taps = round_up(sizes.depth, self.steps), most_taps(stage)
+        self.depth = self.padded * math.prod(sizes.taps)
+        self.columns = sizes.columns * (sizes.groups if self.by_lane else 1)
+        """Of a group of tasks: lanes pay no heed to the convolution's groups."""
+        right = self.stage.maths.right
+        self.weight_bytes = stored(self.stage, right).dtype.bits // 8 if operand_names(right) else 1
+        self.longest = min(cpu.level2_bytes // 4 // (self.tiling.width * self.weight_bytes), 8192)
+        """The depth of a panel that stays in the second cache."""
+        # Whole taps keep the runs long.
+        unit = self.padded if 0 < self.padded <= self.longest else 16
+        self.chunk = (
+            self.depth if self.by_lane else even_block(self.depth, self.longest * 5 // 4, unit)
+        )
+
+    def recipe(self, blocks: BlockRecipe) -> WindowRecipe:
+        stage, cpu, dot, (vectors, _, groups) = self.stage, self.cpu, self.narrow.dot, self.tiling
+        is_fused = dot.accumulates if dot else self.summed.is_float and stage.kind != "max"
+        height = tile_height(vectors, cpu, is_fused)
+        if self.tiling.pairs:
+            height = min(height, (cpu.registers - 2 + is_fused) // (self.sizes.depth + 1))
+        streams = self.by_lane or self.depth <= _LONGEST_STREAMING_SUM * self.steps
+        recipe = WindowRecipe(
+            blocks, stage.kind, height, vectors, self.narrow.corrected, streams, groups
+        )
+        if self.by_lane:
+            return recipe
+        has_panels = self.weights.has_panels
+        is_large = self.depth * self.columns * self.weight_bytes > cpu.level2_bytes // 2
+        return recipe._replace(
+            unroll=2 if is_fused and has_panels and self.padded % (2 * self.steps) == 0 else 1,
+            right_zero=self.narrow.right_zero,
+            has_panels=has_panels,
+            has_chunks=self.chunk < self.depth,
+            prefetches=is_large and has_panels and not stage.flipped,
+        )
+
+    def stride_of(self, name: str, axis: int) -> int:
+        return self.stage.accesses[name].layout.dimensions[axis].stride
+
+    def joins_taps(self) -> bool:
+        """Whether a line of taps is one stretch of memory on both sides."""
+        last, arguments = self.stage.windows[-1], self.weights.arguments
+        source = operand_names(self.stage.maths.left)[0]
+        is_dense = self.stride_of(source, self.stage.axes.source[-1]) == self.padded
+        return (
+            last.dilation == last.spacing == 1
+            and (self.planes.is_staged or is_dense)
+            and arguments["weights_tap", len(self.taps) - 1] == self.padded * self.weights.line
+        )
+
+    def areas(self, recipe: WindowRecipe, block: Block, panels: int) -> dict[str, int]:
+        """In bytes. `panels` are the columns that a strip passes over."""
+        runs = math.prod(self.taps[:-1] if self.by_lane or self.joins_taps() else self.taps)
+        waiting = block.pixels if recipe.has_chunks else recipe.height
+        return {
+            **dict.fromkeys(("offsets", "indices"), S64.bytes_for(block.pixels + TABLE_MARGIN)),
+            "runs": S64.bytes_for(RUN_WORDS * runs),
+            "column_sums": S32.bytes_for(panels),
+            "zero_points": S32.bytes_for(block.columns),
+            "row_sums": S32.bytes_for(recipe.height),
+            "pairs": self.summed.bytes_for(block.columns * self.depth) * self.tiling.pairs,
+            "sums": self.stage.maths.total.dtype.bytes_for(waiting * panels),
+        }
+
+    def distances(self, recipe: WindowRecipe, block: Block) -> dict[Hashable, float]:
+        """How far ahead each prefetch goes."""
+        stage, source = self.stage, operand_names(self.stage.maths.left)[0]
+        strips = (
+            ceiling(block.pixels, recipe.height) * math.prod(self.taps) / math.prod(self.sizes.taps)
+        )
+        turn = self.tiling.width * self.steps * recipe.unroll * self.weight_bytes
+        along = self.stride_of(source, stage.axes.source[-1]) * stage.windows[-1].stride
+        result, pixels = stage.maths.writes[0].name, recipe.height * AHEAD
+        step = self.stride_of(result, stage.axes.result[-1])
+        return {
+            # Taps that miss the source shorten the strips at its edges, so there is a margin.
+            "prefetch_pace": min(math.ceil(turn / max(0.75 * strips, 1)), CACHE_LINE),
+            "source_ahead": 0 if self.planes.is_staged else pixels * along % (1 << 32),
+            "result_ahead": stage.accesses[result].dtype.bytes_for(pixels * step) % (1 << 32),
+        }
+
+    def launch(self) -> Launch:
+        stage, sizes, planes, dot = self.stage, self.sizes, self.planes, self.narrow.dot
+        width, several = self.tiling.width, sizes.groups > 1 and not self.by_lane
+        channels = width * sizes.depth // sizes.columns if self.by_lane else sizes.depth * several
+        blocks, description = planes.describe(sizes.columns * several, channels)
+        recipe = self.recipe(blocks)
+        work = math.prod(self.taps) * self.padded / self.steps
+        work *= (1 if dot or self.summed.is_float else 3) * ceiling(self.tiling.lanes, self.columns)
+        time = nanoseconds(stage, work, self.cpu)
+        block = _block(planes, self.tiling, recipe.has_chunks, wanted_tasks(time, self.cpu))
+        panels, line = block.columns, block.columns * sizes.depth // sizes.columns
+        if not self.by_lane:
+            panels = even_block(panels, self.longest * width // max(self.depth, 1), width)
+            line = self.padded
+        arguments, areas = description.arguments, self.areas(recipe, block, panels)
+        tasks, scratch_bytes = planes.lay_out(arguments, block, self.columns, line, areas)
+        arguments |= self.weights.arguments | self.distances(recipe, block)
+        arguments |= {"block": panels, "chunk": self.chunk, "joins_taps": self.joins_taps()}
+        detail = (
+            f"tiles of {recipe.height} x {width}{f' by {dot.instruction}' if dot else ''}, blocks "
+            f"of {(block.images, *block.spatial)} pixels x {block.columns}, "
+            f"source {'staged' if planes.is_staged else 'in place'}, "
+            f"result {'from a plane of sums' if blocks.finishing else 'written directly'}"
+        )
+        return Launch(
+            "lane_wise_window" if self.by_lane else "window_product",
+            detail,
+            (lane_wise if self.by_lane else window_product).generate,
+            recipe,
+            arguments,
+            tasks,
+            time,
+            scratch_bytes,
+            description.shares_bytes([write.name for write in stage.maths.writes]),
+        )
+
+
+def general_windows(
     stage: WindowProduct, cpu: Capabilities, schedule: Schedule
 ) -> tuple[list[Fold], Launch]:
     """Any types and layouts. The folds come first: they pack the weights, if need be."""
-    stage, dot, corrected, left_zero, right_zero = narrowed(stage, cpu)
-    sizes, summed = Sizes.of(stage), dot.total if dot else stage.maths.total.dtype
-    tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, summed, cpu)
-    is_staged, by_lane = _needs_staging(stage, tiling, dot), tiling.lane_groups is not None
-    stage = _without_idle_strides(stage) if is_staged else stage
-    stage, packing, has_panels, weights = weights_in_panels(stage, tiling, dot, schedule)
-    zeros = [each.attribute for each in (left_zero, right_zero) if each is not None]
-    planes, width = Planes(stage, dot, is_staged, tiling.width, cpu, zeros), tiling.width
-    columns = sizes.columns * (sizes.groups if by_lane else 1)
-    channels = width * sizes.depth // sizes.columns if by_lane else sizes.depth * (sizes.groups > 1)
-    blocks, description = planes.describe(
-        columns * (columns < stage.shape[stage.axes.column]), channels
-    )
-
-    steps = dot.steps if dot and not by_lane else 1
-    padded, taps = round_up(sizes.depth, steps), most_taps(stage)
-    depth = padded * math.prod(sizes.taps)
-    size = stored(stage, stage.maths.right).dtype.bits // 8 if stage.maths.sides or dot else 0
-    longest = min(cpu.level2_bytes // 4 // (width * max(size, 1)), 8192)
-    chunk = depth if by_lane else even_block(depth, longest * 5 // 4, 16)
-    if chunk < depth and padded <= longest:
-        chunk = even_block(depth, longest * 5 // 4, padded)  # Whole taps keep the runs long.
-    is_fused = dot.accumulates if dot else summed.is_float and stage.kind != "max"
-    unroll = 2 if not by_lane and is_fused and has_panels and padded % (2 * steps) == 0 else 1
-    is_large = depth * columns * size > cpu.level2_bytes // 2
-    recipe = WindowRecipe(
-        blocks, stage.kind, tile_height(tiling.vectors, cpu, is_fused), tiling.vectors, unroll,
-        tiling.lane_groups, corrected, right_zero, has_panels, chunk < depth,
-        is_large and has_panels and not by_lane and not stage.flipped,
-    )  # fmt: skip
-
-    work = math.prod(taps) * padded / steps * (1 if dot or summed.is_float else 3)
-    time = nanoseconds(stage, work * (1 if by_lane else ceiling(tiling.lanes, columns)), cpu)
-    block = _block(planes, tiling, recipe.has_chunks, wanted_tasks(time, cpu))
-    panels = (
-        block.columns
-        if by_lane
-        else even_block(block.columns, longest * width // max(depth, 1), width)
-    )
-    line = block.columns * sizes.depth // sizes.columns if by_lane else padded
-    apart = stored(stage, stage.maths.left).layout.dimensions[stage.axes.source[-1]].stride
-    last = stage.windows[-1]
-    joins = (last.dilation, last.spacing, line if is_staged else apart) == (
-        1,
-        1,
-        padded,
-    ) and weights["weights_tap", len(taps) - 1] == padded * weights.get("weights_line", 0)
-    total_bytes = stage.maths.total.dtype.bits // 8
-    table = S64.bytes_for(block.pixels + TABLE_MARGIN)
-    areas = {
-        "offsets": table,
-        "indices": table,
-        "runs": S64.bytes_for(RUN_WORDS * math.prod(taps[:-1] if by_lane or joins else taps)),
-        "column_sums": S32.bytes_for(panels),
-        "zero_points": S32.bytes_for(block.columns),
-        "row_sums": S32.bytes_for(recipe.height),
-        "sums": (block.pixels if recipe.has_chunks else recipe.height) * panels * total_bytes,
-    }
-    arguments = description.arguments
-    tasks, scratch_bytes = planes.lay_out(arguments, block, columns, line, areas)
-    strips = ceiling(block.pixels, recipe.height) * math.prod(taps) / math.prod(sizes.taps)
-    pace = width * steps * unroll * size / max(0.75 * strips, 1)
-    arguments |= weights
-    arguments |= {
-        "block": panels,
-        "chunk": chunk,
-        "sums_line": panels,
-        "joins_taps": joins,
-        "prefetch_pace": min(math.ceil(pace), CACHE_LINE),
-    }
-    name = "lane_wise_window" if by_lane else "window_product"
-    detail = (
-        f"tiles of {recipe.height} x {width}{f' by {dot.instruction}' if dot else ''}, blocks of "
-        f"{(block.images, *block.spatial)} pixels x {block.columns}, "
-        f"source {'staged' if is_staged else 'in place'}, "
-        f"result {'from a plane of sums' if blocks.finishing else 'written directly'}"
-    )
-    is_serial = description.shares_bytes([write.name for write in stage.maths.writes])
-    return packing, Launch(
-        name,
-        detail,
-        window_product.generate,
-        recipe,
-        arguments,
-        tasks,
-        time,
-        scratch_bytes,
-        is_serial,
-    )
+    fitting = _Fitting(stage, cpu, schedule)
+    return fitting.weights.packing, fitting.launch()

@@ -108,9 +108,9 @@ class Blocks:
         offset += (within.cast(U64) // self.width).cast(S64) * self.argument("weights_panel")
         return advance(self.argument(self.weights, POINTER), offset, self.weights_type)
 
-    def number(self, side: Expr, name: str, loaded: Expr) -> Expr:
+    def number(self, side: Expr, name: str | None, loaded: Expr) -> Expr:
         """One side's value, from what is stored."""
-        if name not in operand_names(side):
+        if name is None or name not in operand_names(side):
             return loaded
         leaf = next(each for each in walk([side]) if each.operation == "operand")
         return substitute(side, {leaf: self.operands.decode(name, loaded)})

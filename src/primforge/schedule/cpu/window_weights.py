@@ -43,6 +43,11 @@ class Tiling(NamedTuple):
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def pairs(self) -> bool:
+        """Whether a vector of the result needs a sum for each channel of a group."""
+        return self.lane_groups is not None and self.lane_groups[0] == self.lane_groups[1] > 1
+
 
 def tiling_of(groups: int, columns: int, depth: int, summed: DType, cpu: Capabilities) -> Tiling:
     """`columns` and `depth` are those of one group."""
@@ -53,7 +58,8 @@ def tiling_of(groups: int, columns: int, depth: int, summed: DType, cpu: Capabil
     vectors = tile_vectors(whole, summed, cpu)
     if groups > 1 and whole % lanes == 0:
         vectors = next(each for each in widths if whole // lanes % each == 0)
-    return Tiling(vectors, lanes, (depth, columns) if by_lane else None)
+    tiling = Tiling(vectors, lanes, (depth, columns) if by_lane else None)
+    return tiling._replace(vectors=1) if tiling.pairs else tiling
 
 
 def panel_arrangement(
@@ -96,6 +102,16 @@ def _lies_in_panels(stage: WindowProduct, width: int, steps: int, dot: DotProduc
     )
 
 
+def _has_gaps(stage: WindowProduct, width: int) -> bool:
+    """Whether the taps of a panel lie otherwise than end to end, in their order."""
+    dimensions, axes = stored(stage, stage.maths.right).layout.dimensions, stage.axes
+    return any(
+        dimensions[axis].stride != width * math.prod(stage.shape[axis + 1 :])
+        for axis in axes.taps
+        if stage.shape[axis] > 1
+    )
+
+
 def _packed_type(stage: WindowProduct, dot: DotProduct | None) -> DType:
     if dot is None:
         return stage.maths.total.dtype
@@ -108,6 +124,7 @@ class Weights(NamedTuple):
     """Its right side is now in panels."""
     packing: list[Fold]
     has_panels: bool
+    line: int
     arguments: dict[Hashable, Address | int]
 
 
@@ -164,12 +181,16 @@ def weights_in_panels(
         arguments["depth_tap", number] = padded * math.prod(sizes.taps[number + 1 :])
         arguments["weights_tap", number] = 0
     if not operand_names(stage.maths.right):
-        return Weights(stage, [], True, arguments)
+        return Weights(stage, [], True, width, arguments)
 
     ragged = sizes.groups > 1 and not tiling.lane_groups and sizes.columns % width != 0
     packing: list[Fold] = []
     line = width
-    if ragged or not _lies_in_panels(stage, width, steps, dot):
+    if (
+        ragged
+        or not _lies_in_panels(stage, width, steps, dot)
+        or (tiling.pairs and _has_gaps(stage, width))
+    ):
         dtype = _packed_type(stage, dot)
         stage, packing, line = _packed(stage, width, steps, dtype, ragged, schedule)
     buffer, dtype, layout = stored(stage, stage.maths.right)
@@ -185,4 +206,4 @@ def weights_in_panels(
         "weights_panel": width * steps if ragged else across.stride,
         "weights_group": across.stride * (1 if ragged else sizes.columns // width),
     }
-    return Weights(stage, packing, not ragged, arguments)
+    return Weights(stage, packing, not ragged, line, arguments)

@@ -163,7 +163,6 @@ class _Generator(Blocks):
     def transform_weights(self, panel: Expr, count: Expr, row: Expr) -> None:
         """One row of points. Its coefficients are chosen at run time, to keep the code short."""
         kernel, stored, last = self.kernel, self.weights_type, _POINTS - 1
-        assert self.weights is not None
         point = functools.reduce(
             lambda rest, each: where(row == each[0], each[1], rest),
             enumerate((_NEAR, -_NEAR, _FAR, -_FAR), 1),
@@ -352,7 +351,7 @@ def winograd(
         return declined
     sizes = Sizes.of(stage)
     tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, F32, cpu)
-    stage, packing, _, weights = weights_in_panels(stage, tiling, None, schedule)
+    stage, packing, _, _, weights = weights_in_panels(stage, tiling, None, schedule)
     is_staged = not has_plain_channels(stage) or sizes.depth % tiling.lanes != 0
     planes, several = Planes(stage, None, is_staged, tiling.width, cpu), sizes.groups > 1
     blocks, description = planes.describe(sizes.columns * several, sizes.depth * several)

@@ -1,0 +1,275 @@
+"""The loops of convolutions and pooling, around a tile. `convolutions` chooses the parameters.
+
+A tile's rows are a strip of one region's pixels, each with an address of its own. Its depth is a
+list of runs, which covers the taps that meet the source. Subclasses say what a run is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from primforge.core.dtypes import S32, S64, U32
+from primforge.ir.capabilities import Capabilities
+from primforge.ir.expr import Expr, greater, lesser, substitute, walk, where
+from primforge.ir.kernel import Kernel, Variable, advance, integer, opaque
+from primforge.ir.stage import ReduceKind, reduced
+from primforge.schedule.cpu.narrowing import COLUMN_SUM, ROW_SUM
+from primforge.schedule.cpu.operands import SINGLE
+from primforge.schedule.cpu.sweeps import Range
+from primforge.schedule.cpu.vectors import ZERO, Span, spans
+from primforge.schedule.cpu.window_blocks import BlockRecipe, Blocks
+from primforge.schedule.cpu.window_regions import Zone, list_pixels, regions
+
+TERMS = reduced(3, S64)
+"""How many products a sum has. With chunks, the first counts them all."""
+RIGHT_ZERO = reduced(4, S32)
+"""A column's zero point."""
+RUN_WORDS = 4
+
+
+class WindowRecipe(NamedTuple):
+    blocks: BlockRecipe
+    kind: ReduceKind | Literal["mean"]
+    height: int
+    vectors: int
+    corrected: Expr | None
+    """With an integer `dot`: the total, from the sums of what is stored."""
+    streams: bool
+    """Sums are so short that memory must be asked for the source and the result in advance."""
+    lane_groups: tuple[int, int] | None = None
+    unroll: int = 1
+    right_zero: Expr | None = None
+    has_panels: bool = True
+    """A line of the weights is as wide as the tile, and not as a group."""
+    has_chunks: bool = False
+    prefetches: bool = False
+    """The weights."""
+
+
+class Tap(NamedTuple):
+    """Where a run starts."""
+
+    source: Expr
+    weights: Expr
+    depth: Expr
+    """Counted over all taps, in the order of the weights."""
+    is_new: Expr
+    """The line of pixels before has not read this line of the source."""
+
+
+class Strips(Blocks):
+    def __init__(self, name: str, recipe: WindowRecipe, cpu: Capabilities) -> None:
+        super().__init__(name, recipe.blocks, cpu, recipe.vectors)
+        self.recipe = recipe
+        self.needs = set(walk([recipe.corrected] if recipe.corrected is not None else []))
+        self.block = self.chunk = Range(0, ZERO, ZERO)
+        self.runs_end = self.terms = self.start = ZERO
+
+    def prepare_task(self) -> Expr:
+        """Stage what the task needs. The result is the channel that offsets count from."""
+        raise NotImplementedError
+
+    def chunks(self) -> Iterator[Range]:
+        """Of the depth, counted over all taps."""
+        yield Range(0, ZERO, ZERO)
+
+    def taps_of_a_run(self, zone: Zone) -> Expr:
+        return greater(zone.taps, 1)
+
+    def run(self, tap: Tap, taps: Expr) -> Sequence[Expr]:
+        """An entry of the table: offsets into both sides, a length, and perhaps one more word."""
+        raise NotImplementedError
+
+    def multiply(self, starts: Sequence[Expr | None], column: Expr) -> list[list[Expr]]:
+        """A row without a start is of ones."""
+        raise NotImplementedError
+
+    def sum_rows(self, top: Expr, rows: Expr) -> None:
+        raise NotImplementedError
+
+    def generate(self) -> Kernel:
+        kernel, argument = self.kernel, self.argument
+        with self.task():
+            corner = self.at({self.axes.channel: self.prepare_task()})
+            self.start = kernel.let(self.operands.address(self.source, corner))
+            with kernel.loop(*self.columns[1:], argument("block"), never_empty=True) as column:
+                edge = kernel.let(lesser(column + argument("block"), self.columns.stop))
+                self.block = Range(self.axes.column, column, edge)
+                for chunk in self.chunks():
+                    self.chunk = chunk
+                    self.multiply_block()
+        return kernel
+
+    def multiply_block(self) -> None:
+        kernel, tallest, done = self.kernel, self.recipe.height, self.kernel.variable(0)
+        for region in regions(self):
+            pixels, before = list_pixels(self, region), done.get()
+            self.list_runs(region)
+            if COLUMN_SUM in self.needs:
+                self.sum_columns()
+            # Strips differ in height by one at most, so none is left ragged and slow.
+            strips = kernel.let((pixels + (tallest - 1)) // tallest)
+            height = kernel.let((pixels.cast(U32) // strips.cast(U32)).cast(S64))
+            taller = kernel.let(pixels - height * strips)
+            with kernel.loop(0, strips, never_empty=True) as strip:
+                top = kernel.let(strip * height + lesser(strip, taller))
+                rows = kernel.let(where(strip < taller, height + 1, height))
+                self.multiply_strip(top, rows, kernel.let(before + top))
+            done.set(before + pixels)
+
+    def source_step(self, number: int) -> Expr:
+        """From one tap to the next that meets the source."""
+        stride = self.stride(self.source, self.axes.source[number])
+        return stride * self.argument(("source_step", number))
+
+    def taps(self, region: Sequence[Zone], outer: Tap) -> Iterator[Tap]:
+        argument, number, zone = self.argument, self.layout.rank - len(region), region[0]
+        is_last = len(region) == 1
+        with self.kernel.loop(0, zone.taps, self.taps_of_a_run(zone) if is_last else 1) as count:
+            tap = zone.tap + count * argument(("tap_step", number))
+            found = Tap(
+                outer.source + count * self.source_step(number),
+                outer.weights + tap * argument(("weights_tap", number)),
+                outer.depth + tap * argument(("depth_tap", number)),
+                outer.is_new if is_last else count + argument(("stride", number)) >= zone.taps,
+            )
+            yield from [found] if is_last else self.taps(region[1:], found)
+
+    def list_runs(self, region: Sequence[Zone]) -> None:
+        kernel, entry = self.kernel, self.kernel.variable(self.area("runs", 0, S64))
+        for tap in self.taps(region, Tap(ZERO, self.argument("weights_start"), ZERO, ZERO == 0)):
+            words = self.run(tap, self.taps_of_a_run(region[-1]))
+            with kernel.when(words[2] > 0):
+                at = entry.get()
+                for number, word in enumerate(words):
+                    kernel.store(advance(at, number, S64), word)
+                entry.set(advance(at, RUN_WORDS, S64))
+        self.runs_end = entry.get()
+        terms = math.prod((zone.taps for zone in region), start=self.argument("group_depth"))
+        self.terms = kernel.let(where(self.chunk.first > 0, 0, terms))
+
+    def runs(self, words: int = 3) -> Iterator[list[Expr]]:
+        kernel, first = self.kernel, self.area("runs", 0, S64)
+        with kernel.when(first != self.runs_end):
+            cursor = kernel.variable(first)
+            with kernel.repeat() as loop:
+                entry = cursor.get()
+                yield [kernel.load(advance(entry, word, S64), S64) for word in range(words)]
+                cursor.set(advance(entry, RUN_WORDS, S64))
+                loop.condition = advance(entry, RUN_WORDS, S64) != self.runs_end
+
+    def column_sum(self, column: Expr) -> Expr:
+        return self.area("column_sums", column - self.block.first, S32)
+
+    def right_zero(self, column: Expr) -> Expr:
+        return self.area("zero_points", column - self.columns.first, S32)
+
+    def sum_columns(self) -> None:
+        with self.kernel.loop(*self.block[1:], self.width, never_empty=True) as column:
+            for number, total in enumerate(self.multiply([None], column)[0]):
+                self.kernel.store(self.column_sum(column + number * self.lanes), total)
+
+    def row_start(self, pixel: Expr) -> Expr:
+        offset = self.kernel.load(self.area("offsets", pixel, S64), S64)
+        return self.kernel.let(opaque(advance(self.start, offset, self.source_type)))
+
+    def completed(self, totals: list[list[Expr]], column: Expr) -> list[list[Expr]]:
+        """The tile's sums as the stage means them."""
+        kernel, corrected, lanes = self.kernel, self.recipe.corrected, self.lanes
+        if self.recipe.kind == "mean":
+            count = greater(self.terms, 1).cast(self.dtype)
+            return [[total / count for total in line] for line in totals]
+        if corrected is None:
+            return totals
+        found: list[list[Expr]] = [[] for _ in totals]
+        for number, sums in enumerate(zip(*totals, strict=True)):
+            at, known = column + number * lanes, {TERMS: self.terms}
+            if COLUMN_SUM in self.needs:
+                known[COLUMN_SUM] = kernel.load(self.column_sum(at), S32, lanes)
+            if RIGHT_ZERO in self.needs:
+                known[RIGHT_ZERO] = kernel.load(self.right_zero(at), S32, lanes)
+            (formula,) = self.operands.evaluate([corrected], self.origin, SINGLE, known)
+            for row, total in enumerate(sums):
+                own = {reduced(0, S32): total}
+                if ROW_SUM in self.needs:
+                    own[ROW_SUM] = kernel.load(self.area("row_sums", row, S32), S32)
+                found[row].append(substitute(formula, own))
+        return found
+
+    def index(self, pixel: Expr) -> Expr:
+        return self.kernel.load(self.area("indices", pixel, S64), S64)
+
+    def sums(self, top: Expr, slot: Expr, row: Expr | int, column: Expr) -> Expr:
+        """Where a pixel's sums wait. With a single chunk, every strip uses the same few lines."""
+        if self.layout.finishing:
+            return self.in_plane(self.index(top + row), column)
+        line = (slot + row if self.recipe.has_chunks else integer(row)) * self.argument("block")
+        return self.area("sums", line + (column - self.block.first), self.dtype)
+
+    def multiply_strip(self, top: Expr, rows: Expr, slot: Expr) -> None:
+        kernel, layout, block = self.kernel, self.layout, self.block
+        last = self.chunk.stop >= self.argument("depth") if self.recipe.has_chunks else ZERO == 0
+        ragged = (
+            block.stop - (block.stop - block.first) % self.width if layout.is_short else block.first
+        )
+        if ROW_SUM in self.needs:
+            self.sum_rows(top, rows)
+        for height in range(self.recipe.height, 0, -1):
+            with kernel.when(rows == height):
+                starts = [self.row_start(top + row) for row in range(height)]
+                with kernel.loop(*block[1:], self.width, never_empty=True) as column:
+                    totals = self.completed(self.multiply(starts, column), column)
+                    self.deliver(totals, top, slot, column, last & (column < ragged))
+        if layout.finishing:
+            return
+        with kernel.when(last & (ragged < block.stop)), kernel.loop(0, rows) as row:
+            index = self.index(top + row)
+            for column, span in spans(
+                kernel, block.axis, ragged, block.stop, layout.epilogue_widths
+            ):
+                total = kernel.load(self.sums(top, slot, row, column), self.dtype, span.lanes)
+                self.finish(total, index, column, span.used)
+
+    def deliver(
+        self, totals: list[list[Expr]], top: Expr, slot: Expr, column: Expr, final: Expr
+    ) -> None:
+        """Add the earlier chunks' sums, then write the result or keep the sums for later."""
+        kernel, lanes = self.kernel, self.lanes
+        cells = [[kernel.variable(total, lanes) for total in line] for line in totals]
+
+        def waiting() -> Iterator[tuple[Expr, Variable]]:
+            for row, line in enumerate(cells):
+                start = self.sums(top, slot, row, column)
+                for number, cell in enumerate(line):
+                    yield advance(start, number * lanes, self.dtype), cell
+
+        if self.recipe.has_chunks:
+            with kernel.when(self.chunk.first > 0):
+                for address, cell in waiting():
+                    cell.set(cell.get() + kernel.load(address, self.dtype, lanes))
+        with kernel.when(final if self.layout.is_short else ZERO != 0):
+            if self.layout.is_short:
+                self.finish_tile([[cell.get() for cell in line] for line in cells], top, column)
+        with kernel.otherwise():
+            for address, cell in waiting():
+                kernel.store(address, cell.get())
+
+    def finish_tile(self, totals: list[list[Expr]], top: Expr, column: Expr) -> None:
+        operands, span = self.operands, Span(self.axes.column, self.lanes)
+        columns = [column + at for at in range(0, self.width, self.lanes)]
+        indices, result = (
+            [self.index(top + row) for row in range(len(totals))],
+            self.maths.writes[0],
+        )
+        # There are registers to spare for one vector's bias and scales, but not for all.
+        for at, sums in zip(columns, zip(*totals, strict=True), strict=True):
+            steady = operands.hoist(self.values, self.pixel(ZERO, at), [self.axes.result[-1]], span)
+            for index, total in zip(indices, sums, strict=True):
+                position = self.pixel(index, at)
+                if self.recipe.streams:
+                    address = operands.address(result.name, position)
+                    self.kernel.prefetch(advance(address, self.argument("result_ahead")), 1)
+                known = {**steady, self.maths.total: total}
+                operands.write(self.maths.writes, position, span, known)
