@@ -8,7 +8,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,28 +15,33 @@ import pytest
 
 import primforge as pf
 from primforge.api.primitive import Primitive
-from primforge.bench.buffers import Buffer
-from primforge.bench.calls import Call
 from primforge.bench.drivers import IMPLEMENTED
-from primforge.bench.syntax.commands import Reader
 from primforge.bench.syntax.options import ATTRIBUTES
 from primforge.bench.syntax.settings import SETTERS, WITHOUT_EFFECT
 from primforge.bench.timing import time_command
-from primforge.bench.trials import Trial
-from tests.support.benching import bench, listed
+from tests.support.benching import bench, call_of, drawn, listed, trial_of
 
 MANUAL = (Path(__file__).parents[1] / "docs" / "bench.md").read_text(encoding="utf-8")
 
 # Long sums, where a tolerance that grew with the length would hide the most.
 PROBLEMS = {
     "binary": "--alg=div 5x7x9:1x7",
+    "bnorm": "--flags=CHA mb3ic5ih15",
     "concat": "3x5x7:3x4x7",
+    "conv": "g2ic600oc18ih5kh3ph1",
+    "deconv": "g2ic600oc18ih3kh3sh2",
     "eltwise": "--alg=gelu_erf 5x7x9",
+    "gnorm": "--flags=CH g2ic6ih15",
     "ip": "mb3ic500ih2oc17",
     "lnorm": "--flags=CH 5x700",
+    "lrn": "ic17ih3",
     "matmul": "9x3000:3000x17",
+    "pool": "--alg=avg_np ic5ih20kh15sh2ph1",
+    "prelu": "5x7x9:1x7",
     "reduction": "7x5000:7x1",
     "reorder": "--dtag=axb 5x7x9",
+    "resampling": "--alg=linear ic3ih5oh9",
+    "shuffle": "--group=3 5x12x7",
     "softmax": "5x700",
     "sum": "--scales=0.3:2 5x7x9",
 }
@@ -62,24 +66,6 @@ def after_each_call(monkeypatch):
 def raw_floats(tensor):
     count = tensor.desc.nbytes // 4
     return np.ctypeslib.as_array((ctypes.c_float * count).from_address(tensor.data_ptr))
-
-
-def call_of(line):
-    [family] = Reader().families(line.split())
-    return Call(family.problem(0))
-
-
-def drawn(call, name):
-    operand = call.inputs[name]
-    buffer = Buffer(replace(operand, tag="abx").desc(), pf.Engine("cpu"))
-    buffer.fill(operand.fill, name)
-    return buffer.values()
-
-
-def trial_of(line):
-    trial = Trial(call_of(line))
-    trial.fill()
-    return trial
 
 
 @pytest.mark.parametrize("driver", IMPLEMENTED)
@@ -120,6 +106,7 @@ def test_computed_scales_are_checked(scales, after_each_call):
         "--matmul --dt=u8:s8:s8 --attr-zero-points=src:common:2+wei:common:-1 9x3000:3000x17",
         "--matmul --dt=u8:u8:u8 9x3000:3000x17",
         "--matmul --dt=bf16 9x3000:3000x17",
+        "--conv --dt=u8:s8:s8 ic300oc8ih5kh3ph1",
         "--matmul --dt=f16 --encoding=csr+0.5:: 9x3000:3000x17",
         "--reduction --sdt=u8 --ddt=u8 40x3000:40x1",
         "--reduction --sdt=s8 --ddt=s8 --alg=mul 40x3000:40x1",
@@ -136,6 +123,8 @@ def test_long_sums_fit_a_narrow_result_so_that_a_lost_term_shows(line):
     ("line", "field"),
     [
         ("--lnorm 5x7", "mean"),
+        ("--bnorm ic5ih3", "variance"),
+        ("--gnorm g3ic6ih3", "mean"),
         ("--lnorm --flags=M 5x7", "variance"),
         ("--eltwise --attr-dropout=0.5:1 5x7", "mask"),
     ],
@@ -293,11 +282,11 @@ def test_a_missing_engine_stops_the_run():
     assert (run.code, run.out, run.err.count("\n")) == (1, "", 1)
 
 
-@pytest.mark.parametrize("driver", ["softmax", "lnorm"])
-def test_the_sources_scale_comes_after_the_operation(driver):
+@pytest.mark.parametrize("line", ["--softmax {} 5x7", "--lnorm {} 5x7", "--gnorm {} g2ic8iw3"])
+def test_the_sources_scale_comes_after_the_operation(line):
     results = []
     for scales in ("", "src:common:64"):
-        trial = trial_of(f"--{driver} --attr-scales={scales} 5x7")
+        trial = trial_of(line.format(f"--attr-scales={scales}"))
         trial.run()
         results.append(trial.results["dst"].values())
     np.testing.assert_allclose(results[1], 64 * results[0], rtol=1e-6)
@@ -320,7 +309,14 @@ def test_a_post_ops_parameters_default_to_zero_and_its_scale_multiplies():
         ("--eltwise --alg=clip --alpha=1 2", "SKIPPED", "bound"),
         ("--eltwise --alg=soft_relu 2", "SKIPPED", "divides by alpha"),
         ("--reorder --cross-engine=cpu2gpu 2", "SKIPPED", "the engine is the CPU"),
-        ("--conv --alg=direct --attr-post-ops=dw:k3s1p1 ic3ih5oc3kh1", "UNIMPLEMENTED", "--conv"),
+        ("--rnn --alg=VANILLA_GRU l1t1sic4", "UNIMPLEMENTED", "--rnn"),
+        ("--pool --attr-post-ops=dw:k3s1p1 ic3ih5kh1", "INVALID_ARGUMENTS", "only --conv"),
+        ("--shuffle --group=5 2x12", "INVALID_ARGUMENTS", "must divide the size of axis 1"),
+        ("--gnorm g5ic12ih3", "INVALID_ARGUMENTS", "divide"),
+        ("--conv --wtag=oihw g2ic4oc4ih5kh3", "INVALID_ARGUMENTS", "the tensor has 5"),
+        ("--conv --strides=:9x3x1: ic4oc4ih5kh3", "INVALID_ARGUMENTS", "3 strides"),
+        ("--conv --strides=:3x24x6x1: g2ic4oc4iw5kw3", "UNIMPLEMENTED", "share no stride"),
+        ("--conv ic9oc9iw999999999999kw99999999999", "INVALID_ARGUMENTS", "too large"),
         ("--eltwise --dir=BWD_D 2", "UNIMPLEMENTED", "backward"),
         ("--matmul --encoding=:packed+0.5: 2x2:2x2", "SKIPPED", "numbers of 8 bits"),
         ("--matmul --dt=s8 --encoding=packed:: 2x2:2x2", "SKIPPED", "only weights"),
@@ -410,7 +406,7 @@ def test_time_command_takes_exactly_one_problem():
         with pytest.raises(pf.InvalidArgument, match="it must have one"):
             time_command(words, max_milliseconds=1)
     with pytest.raises(pf.Unsupported):
-        time_command(["--pool", "ic3ih4kh2"], max_milliseconds=1)
+        time_command(["--pool", "--dir=BWD_D", "ic3ih4kh2"], max_milliseconds=1)
 
 
 def shown_on_a_terminal(line, stdout=None):

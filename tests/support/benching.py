@@ -1,10 +1,16 @@
-"""Run `primforge bench` in this process, and take its output apart."""
+"""Run `primforge bench` in this process, and take its output or its problems apart."""
 
 import contextlib
 import io
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
+import primforge as pf
+from primforge.bench.buffers import Buffer
+from primforge.bench.calls import Call
+from primforge.bench.syntax.commands import Reader
+from primforge.bench.trials import Trial
 from primforge.cli import main
 
 _STATUS = re.compile(r"^\d+:([A-Z_]+)(?: \((.*)\))? \(\d+ ms\) __REPRO: (.*)$", re.MULTILINE)
@@ -48,3 +54,21 @@ def listed(line, *more):
     run = bench(f"--mode=L {line}", *more)
     assert run.code == 0, run.err
     return run.commands
+
+
+def call_of(line):
+    [family] = Reader().families(line.split())
+    return Call(family.problem(0))
+
+
+def drawn(call, name):
+    operand = call.inputs[name]
+    buffer = Buffer(replace(operand, tag="abx").desc(), pf.Engine("cpu"))
+    buffer.fill(operand.fill, name)
+    return buffer.values()
+
+
+def trial_of(line):
+    trial = Trial(call_of(line))
+    trial.fill()
+    return trial

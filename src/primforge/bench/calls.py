@@ -50,7 +50,7 @@ class Call:
         self._dynamic: dict[str, Any] = {}
         self._add_quantization("scale", problem["attr-scales"], fills.powers)
         self._add_quantization("zero_point", problem["attr-zero-points"], fills.steps(2))
-        for step in problem["attr-post-ops"]:
+        for step in (*self.case.post_ops, *problem["attr-post-ops"]):
             self._add_post_op(step)
         if (dropout := problem["attr-dropout"]) and dropout.tag != "undef":
             self.results["mask"] = Operand(self.case.dst.shape, "u8", dropout.tag)
@@ -83,8 +83,9 @@ class Call:
                     f"--{self.problem.driver.name} has no argument {argument} to give a "
                     f"{kind.replace('_', ' ')}. Leave it out."
                 )
-            shape = _grouped(self._shape(name, mask, tensor.shape), groups, argument)
-            operand = Operand(shape, dtype, fill=fill)
+            filters = self.case.filters if name == "weights" else None
+            shape = _grouped(self._shape(name, mask, (filters or tensor).shape), groups, argument)
+            operand = Operand(filters.our_shape(shape) if filters else shape, dtype, fill=fill)
             if value is not None:
                 operand = Operand((), dtype, fill=fills.constant(value))
             if (name, kind) == ("src", "scale") and self.case.scales_result:
@@ -108,7 +109,9 @@ class Call:
 
     def _add_post_op(self, step: PostOp) -> None:
         if step.kind == "dw":
-            raise pf.Unsupported("a depthwise convolution as a post-op is not implemented")
+            raise pf.InvalidArgument(
+                "only --conv takes the post-op dw, and only once. Leave it out."
+            )
 
         def add(name: str, spread: Spread, fill: fills.Fill) -> None:
             shape = self._shape(step.kind, spread.mask, self.case.dst.shape)

@@ -11,8 +11,10 @@ import numpy as np
 
 import primforge as pf
 from primforge.bench import fills
+from primforge.bench.filters import Filters
 from primforge.bench.reference import Expected
 from primforge.bench.reference.conversion import Array
+from primforge.bench.syntax.attributes import PostOp
 from primforge.bench.syntax.values import Shape
 
 
@@ -111,6 +113,10 @@ class Case:
     """How many of the inputs' elements the reference widens at once, if not all."""
     lone_operand: Shape | None = None
     """The shape of a binary post-op's operand whose mask is 0, if that is not one element."""
+    filters: Filters | None = None
+    """A convolution's weights as oneDNN has them, to which their masks and groups refer."""
+    post_ops: tuple[PostOp, ...] = ()
+    """Those that the driver's own options stand for. They come before the others."""
 
 
 def masked(shape: Shape, bits: int) -> Shape:

@@ -62,6 +62,10 @@ def steps(limit: float, step: float = 1, *, density: float = 1, centre: float = 
     return fill
 
 
+def between(least: int, most: int) -> Fill:
+    return lambda generator, count, dtype: generator.integers(least, most + 1, count)
+
+
 def thinned(others: Fill, zeros: float) -> Fill:
     """With this share of the values set to 0."""
 
@@ -87,6 +91,11 @@ def positive(generator: np.random.Generator, count: int, dtype: DType) -> Array:
 
 def powers(generator: np.random.Generator, count: int, dtype: DType) -> Array:
     return 2.0 ** generator.integers(-2 if dtype.is_float else 0, 3, count)
+
+
+def slopes(generator: np.random.Generator, count: int, dtype: DType) -> Array:
+    """Never 0 or 1: even if it is alone, a slope must tell the two sides of a PReLU apart."""
+    return generator.choice([-3, -2, 2, 3, 4] if has_sign(dtype) else [2, 3, 4], count)
 
 
 def flags(generator: np.random.Generator, count: int, dtype: DType) -> Array:

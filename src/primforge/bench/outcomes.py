@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +41,7 @@ def attempt(problem: Problem) -> Outcome:
     if problem.settings.mode == "L":
         return Outcome("LISTED")
     try:
-        return _run(problem)
+        return functools.reduce(_joined, map(_run, problem.driver.parts(problem)))
     except pf.EngineUnavailable:
         raise
     except Meaningless as error:
@@ -50,6 +52,16 @@ def attempt(problem: Problem) -> Outcome:
         return Outcome("INVALID_ARGUMENTS", str(error) or "too large for memory")
     except pf.Error as error:
         return Outcome("FAILED", str(error))
+
+
+def _joined(first: Outcome, second: Outcome) -> Outcome:
+    """Of two parts of a problem: the worse status, and what they take together."""
+    worse = max(first, second, key=lambda each: (each.status == "FAILED", bool(each.reason)))
+    if first.performance is None or second.performance is None:
+        return worse._replace(performance=None)
+    (timing, *figures), (other_timing, *others) = first.performance, second.performance
+    sums = map(operator.add, figures, others)
+    return worse._replace(performance=Performance(timing.then(other_timing), *sums))
 
 
 def _run(problem: Problem) -> Outcome:

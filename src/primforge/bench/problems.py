@@ -44,6 +44,8 @@ class Driver:
     features: tuple[str, ...] = ()
     """Those of `FEATURES` that it can run."""
     takes_any_option: bool = False
+    parts: Callable[[Problem], tuple[Problem, ...]] = lambda problem: (problem,)
+    """The calls that a problem takes here, where oneDNN has one primitive for several of ours."""
 
     @property
     def all_options(self) -> tuple[Option, ...]:
@@ -94,6 +96,19 @@ class Problem:
         """The descriptor's first, with `--mb` applied."""
         first, *rest = self.descriptor.shapes[0]
         return (self.get("mb") or first, *rest)
+
+    @property
+    def result_shape(self) -> Shape:
+        """The descriptor's last, with `--mb` applied."""
+        return (self.shape[0], *self.descriptor.shapes[-1][1:])
+
+    def with_values(self, **values: Any) -> Problem:
+        """As if its options had been read as these. Its command stays that of the whole."""
+        changed = {
+            key_of(name): self.choices[key_of(name)]._replace(value=value)
+            for name, value in values.items()
+        }
+        return replace(self, choices={**self.choices, **changed})
 
     def options(self) -> list[str]:
         return [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import primforge as pf
 from primforge.bench.calls import Call
+from primforge.bench.problems import Problem
 from primforge.bench.selection import Selection
 from primforge.bench.syntax import settings
 from primforge.bench.syntax.commands import Reader
@@ -25,6 +27,15 @@ class Timing(NamedTuple):
     average: float
     maximum: float
     implementation: str
+
+    def then(self, other: Timing) -> Timing:
+        """Of this call and another after it."""
+        return Timing(
+            self.minimum + other.minimum,
+            self.average + other.average,
+            self.maximum + other.maximum,
+            f"{self.implementation}+{other.implementation}",
+        )
 
 
 def measure(trial: Trial) -> Timing:
@@ -64,6 +75,10 @@ def time_command(words: Sequence[str], *, engine: str = "cpu", max_milliseconds:
             f"words has {'several problems' if problems else 'no problem'}: it must have one. "
             "Give a driver, options with one value each, and one descriptor."
         )
-    trial = Trial(Call(problems[0]))
+    return functools.reduce(Timing.then, map(_timed, problems[0].driver.parts(problems[0])))
+
+
+def _timed(problem: Problem) -> Timing:
+    trial = Trial(Call(problem))
     trial.fill()
     return measure(trial)

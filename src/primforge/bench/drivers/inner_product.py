@@ -12,12 +12,10 @@ from primforge.bench.drivers import products
 from primforge.bench.problems import Driver, Problem
 from primforge.bench.reference.conversion import Array
 from primforge.bench.syntax import options, values
-from primforge.bench.syntax.options import Option
 from primforge.bench.syntax.values import Descriptor
 
 _SPATIAL = ("id", "ih", "iw")
 _entry = values.one_of("the entry", ("mb", "ic", "oc", *_SPATIAL))
-_TYPE = re.compile("f8_e[45]m[23]|b?f16|[fsu](?:64|32|8|4)")
 
 
 def _descriptor(text: str) -> Descriptor:
@@ -35,14 +33,6 @@ def _descriptor(text: str) -> Descriptor:
     return Descriptor(tuple((sizes[key], sizes["ic"], *spatial) for key in ("mb", "oc")), name)
 
 
-def _configuration(text: str) -> tuple[str, ...]:
-    """The older spelling of `--dt`, as in u8s8f32."""
-    types = _TYPE.findall(text.lower())
-    if "".join(types) != text.lower():
-        raise pf.InvalidArgument("it must be one type or three, as in u8s8f32. Or use --dt.")
-    return tuple(map(values.dtype, types))
-
-
 def _multiply(src: Array, weights: Array) -> Array:
     depth = math.prod(src.shape[1:])
     left, right = (products.single(each).reshape(len(each), depth) for each in (src, weights))
@@ -56,11 +46,8 @@ def _build(problem: Problem) -> Case:
         (source, kernel, (source[0], kernel[0])),
         [problem[f"{each}tag"] for each in "swd"],
     )
-    types = problem.each("cfg" if problem["cfg"] else "dt", 3)
-    src, weights, dst = map(Operand, shapes, types, tags, problem.strides(3))
-    inputs = {"src": src, "weights": weights}
-    if bias_type := problem["bia-dt"] or (problem["dir"] == "FWD_B" and "f32"):
-        inputs["bias"] = Operand(kernel[:1], bias_type)
+    src, weights, dst = map(Operand, shapes, products.types(problem), tags, problem.strides(3))
+    inputs = {"src": src, "weights": weights, **products.bias(problem, kernel[0])}
     case = Case(
         pf.InnerProduct, reference.inner_product, inputs, dst, masks={("weights", "per_oc"): 1}
     )
@@ -72,7 +59,7 @@ DRIVER = Driver(
     (
         options.direction("FWD_B"),
         options.dtypes("dt"),
-        Option("cfg", _configuration),
+        options.CONFIGURATION,
         options.BIAS_TYPE,
         options.tag("stag", "any"),
         options.tag("wtag", "any"),

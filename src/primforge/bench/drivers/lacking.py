@@ -8,10 +8,7 @@ from primforge.bench.problems import Driver, Problem
 from primforge.bench.syntax import options
 from primforge.bench.syntax.values import Descriptor
 
-_NAMES = (
-    *("bnorm", "brgemm", "conv", "deconv", "gnorm", "graph", "lrn", "pool", "prelu", "resampling"),
-    *("rnn", "sdpa", "shuffle", "zeropad"),
-)
+_NAMES = ("brgemm", "graph", "rnn", "sdpa", "zeropad")
 
 
 def _build(problem: Problem) -> Case:

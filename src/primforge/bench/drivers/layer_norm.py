@@ -13,15 +13,6 @@ from primforge.bench.syntax import options, values
 from primforge.bench.syntax.options import Option
 
 
-def _flags(text: str) -> str:
-    letters = "" if text.lower() == "none" else text.upper()
-    if set(letters) - set("GCHM"):
-        raise pf.InvalidArgument(
-            "the flags are G (given statistics), C (scale), H (shift) and M (RMS), as in GCH."
-        )
-    return letters
-
-
 def _build(problem: Problem) -> Case:
     shape, flags, strides = problem.shape, problem["flags"], problem.strides(2)
     types = problem.each("dt", 2)
@@ -68,7 +59,7 @@ DRIVER = Driver(
         options.STRIDES,
         options.tag("stat_tag", "any"),
         options.dtype("ss_dt"),
-        Option("flags", _flags),
+        options.flags("GCHM"),
         Option("eps", values.real, "0.0625"),
         options.INPLACE,
     ),

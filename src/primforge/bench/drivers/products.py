@@ -1,4 +1,4 @@
-"""What `--matmul` and `--ip` share: their data, and a short cut to the reference's answer.
+"""What products and convolutions share: their data, and a short cut to the reference's answer.
 
 The general reference keeps a bound for every element of the inputs, which is too much for a matrix
 of 100 million. Unscaled inputs hold small whole numbers, whose sums are exact in any order, so
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from primforge.bench import fills
-from primforge.bench.cases import Case
+from primforge.bench.cases import Case, Operand
 from primforge.bench.problems import Problem
 from primforge.bench.reference import Expected
 from primforge.bench.reference.attributes import Attributes
@@ -27,6 +27,17 @@ from primforge.core.dtypes import DTYPES
 _LARGEST = 3
 _TERM_SIZE = 4
 _SIDES = {"src": "src", "weights": "wei"}
+
+
+def types(problem: Problem) -> tuple[str, ...]:
+    """Of a layer's source, weights and result."""
+    return problem.each("cfg" if problem["cfg"] else "dt", 3)
+
+
+def bias(problem: Problem, outputs: int) -> dict[str, Operand]:
+    """A layer's, if it has one."""
+    dtype = problem["bia-dt"] or (problem["dir"] == "FWD_B" and "f32")
+    return {"bias": Operand((outputs,), dtype)} if dtype else {}
 
 
 def finished(
@@ -87,15 +98,19 @@ def _densely(general: Callable[..., Expected]) -> Callable[..., Expected]:
 
 
 def _exactly(multiply: Callable[[Any, Any], Array], case: Case) -> Callable[..., Expected]:
-    types = [DTYPES[case.inputs[name].dtype] for name in _SIDES]
+    sides = [DTYPES[case.inputs[name].dtype] for name in _SIDES]
 
     @np.errstate(all="ignore")
     def expected(src: Any, weights: Any, bias: Any = None, **keywords: Any) -> Expected:
-        attributes = Attributes(**keywords)
-        dtype, work = attributes.types([np.empty(0, each.numpy) for each in types])
+        attributes = Attributes(
+            **{key: keywords[key] for key in keywords.keys() - case.parameters.keys()}
+        )
+        dtype, work = attributes.types([np.empty(0, each.numpy) for each in sides])
         total = multiply(src, weights)
-        is_float = any(each.is_float for each in types)
+        is_float = any(each.is_float for each in sides)
         value = Estimate.of(total if is_float else total.astype(np.int64), work)
+        if bias is not None and case.filters:
+            bias = bias.reshape(len(bias), *[1] * (total.ndim - 2))
         return attributes.finish(value if bias is None else value + Estimate.of(bias, work), dtype)
 
     return expected

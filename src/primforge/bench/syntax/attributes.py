@@ -125,6 +125,15 @@ def _spread(dtype: str, bits: str, tag: str, strides: str = "") -> Spread:
     return Spread(values.dtype(dtype), mask(bits), layout, values.strides(strides))
 
 
+def _depthwise(text: str) -> PostOp:
+    """Its parameters are the kernel, the stride, the padding and the result's type."""
+    _, window, dtype = fields(text, "dw:kKsSpP:TYPE")
+    if not (found := re.fullmatch("k([0-9]+)s([0-9]+)p([0-9]+)", window.lower())):
+        raise InvalidArgument(f"{shown(text)} needs a kernel, a stride and a padding: dw:k3s1p1.")
+    numbers = values.positive(found[1]), values.positive(found[2]), values.natural(found[3])
+    return PostOp("dw", (*numbers, values.dtype(dtype or "f32")))
+
+
 def _post_op(text: str) -> list[PostOp]:
     kind = _post_op_kind(text.partition(":")[0])
     if kind == "sum":
@@ -134,7 +143,7 @@ def _post_op(text: str) -> list[PostOp]:
     if kind == "prelu":
         return [PostOp(kind, (), Spread("f32", mask(fields(text, "prelu:MASK")[1])))]
     if kind == "dw":
-        return [PostOp(kind, tuple(fields(text, "dw:kKsSpP:TYPE")[1:]))]
+        return [_depthwise(text)]
     if kind in reference.ACTIVATIONS:
         _, alpha, beta, scale = fields(text, f"{kind}:ALPHA:BETA:SCALE")
         # As in oneDNN, a parameter that is left off is 0, and one that is not used is ignored.

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from primforge.bench.syntax import attributes, values
+from primforge.core.errors import InvalidArgument
 
 FEATURES = ("backward", "packed", "grouped")
+
+_TYPE = re.compile("f8_e[45]m[23]|b?f16|[fsu](?:64|32|8|4)")
+_FLAGS = {
+    "G": "given statistics",
+    "C": "scale",
+    "H": "shift",
+    "M": "RMS",
+    "R": "ReLU",
+    "A": "addition and ReLU",
+}
 
 
 class Option(NamedTuple):
@@ -47,6 +59,27 @@ def tags(name: str, default: str) -> Option:
     return Option(name, values.several(values.tag), default)
 
 
+def flags(known: str) -> Option:
+    """A normalization's, which takes these letters."""
+
+    def read(text: str) -> str:
+        letters = "" if text.lower() == "none" else text.upper()
+        if set(letters) - set(known):
+            *others, last = (f"{letter} ({_FLAGS[letter]})" for letter in known)
+            raise InvalidArgument(f"the flags are {', '.join(others)} and {last}, as in GCH.")
+        return letters
+
+    return Option("flags", read)
+
+
+def _configuration(text: str) -> tuple[str, ...]:
+    """The older spelling of `--dt`, as in u8s8f32."""
+    types = _TYPE.findall(text.lower())
+    if "".join(types) != text.lower():
+        raise InvalidArgument("it must be one type or one a tensor, as in u8s8f32. Or use --dt.")
+    return tuple(map(values.dtype, types))
+
+
 def result_type(given: str | None, layout: str, first_source: str) -> str:
     """Of `DEDUCED_TYPE`. Without a tag oneDNN deduces the whole result, its type too."""
     return given or (first_source if layout == "undef" else "f32")
@@ -54,6 +87,7 @@ def result_type(given: str | None, layout: str, first_source: str) -> str:
 
 AXIS = Option("axis", values.integer, "1")
 BIAS_TYPE = Option("bia-dt", values.optional_dtype, "undef")
+CONFIGURATION = Option("cfg", _configuration)
 DEDUCED_TYPE = Option("ddt", values.optional_dtype, "undef")
 INPLACE = Option("inplace", values.truth, "false")
 MINIBATCH = Option("mb", values.natural, "0")

@@ -88,4 +88,5 @@ WITHOUT_EFFECT = (
     *("allow-enum-tags-only", "attr-same-pd-check", "check-ref-impl", "cpu-isa-hints", "ctx-exe"),
     *("ctx-init", "execution-mode", "fast-ref", "fast-ref-gpu", "global-impl", "global-skip-impl"),
     *("impl", "memory-kind", "mode-modifier", "num-streams", "skip-impl", "stream-kind"),
+    *("check-alg", "debug-check-ws"),
 )

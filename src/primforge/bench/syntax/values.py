@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from primforge.core.dtypes import DTYPES
 from primforge.core.errors import InvalidArgument, unknown_name
@@ -119,6 +119,8 @@ class Descriptor(NamedTuple):
 
     shapes: tuple[Shape, ...]
     name: str = ""
+    parameters: Mapping[str, Any] = {}
+    """Whatever else its driver has read from it."""
 
 
 def shapes(form: str, least: int = 1, most: float = 1) -> Callable[[str], Descriptor]:
