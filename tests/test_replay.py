@@ -27,10 +27,8 @@ RELU = (
     f"{HEAD}eltwise,jit:avx2,forward_inference,data:f32::blocked:ab::f0,,"
     "alg:eltwise_relu alpha:0 beta:0,24x40"
 )
-CONVOLUTION = (
-    f"{HEAD}convolution,jit:avx2,forward_inference,{PLAIN},,alg:convolution_direct,"
-    "mb1_ic3oc8_iw9ow9kw3sw1dw0pw1"
-)
+RNN = f"{HEAD}rnn,ref,forward_inference,{PLAIN},,alg:vanilla_gru,l1t2mb3sic4slc4dhc4dic4"
+IMAGES = "src:f32::blocked:acdb::f0 dst:f32::blocked:acdb::f0"
 LOG = f"""\
 onednn_verbose,v1,info,oneDNN v3.9.0 (commit N/A)
 {COPY.replace("exec", "create:cache_miss")},7.5
@@ -112,6 +110,43 @@ LINES = {
         "data_f32::blocked:abc:f0 stats_undef::undef::f0 diff_undef::undef::f0,,flags:S,2x5x8",
         "--lnorm --dir=FWD_I --dt=f32:f32 --tag=abc:abc --flags=CH 2x5x8",
     ),
+    "grouped int8 convolution": (
+        f"{HEAD}convolution,jit:avx2,forward_inference,src:u8:a:blocked:acdb::f0 "
+        "wei:s8:a:blocked:aBCde2c8b4c::f8:zpm3 bia:f32::blocked:a::f0 dst:u8::blocked:acdb::f0,"
+        "attr-scales:wei:3:f32 attr-zero-points:src0:0:s32,alg:convolution_direct,"
+        "g2mb1_ic16oc16_ih9oh11kh3sh1dh0ph2_iw9ow2kw3sw2dw1pw-1",
+        "--conv --dir=FWD_I --alg=direct --dt=u8:s8:u8 --stag=any --wtag=any --dtag=acdb "
+        "--bia-dt=f32 --attr-scales=wei:3 --attr-zero-points=src:common:1 "
+        "g2mb1_ic16oc16_ih9oh11kh3sh1dh0ph2_iw9ow2kw3sw2dw1pw-1",
+    ),
+    "fused depthwise convolution": (
+        f"{HEAD}convolution,jit_1x1:avx2,forward_inference,src:u8::blocked:acdb::f0 "
+        "wei:s8:a:blocked:ABcd2b8a4b::f0 bia:undef::undef::: src_fused:u8:a:blocked:acdb::f0 "
+        "wei_fused:s8::blocked:Abcde8a::f0 bia_fused:undef::undef::: dst:s8::blocked:acdb::f0,"
+        "attr-scales:attr_post_op_dw_wei:3:f32 attr-post-ops:eltwise_relu+dw:k3s2p1:s8,"
+        "alg:convolution_direct,mb1_ic8oc16_ih9oh9kh1sh1dh0ph0_iw9ow9kw1sw1dw0pw0",
+        "--conv --dir=FWD_I --alg=direct --dt=u8:s8:u8 --stag=acdb --wtag=any --dtag=any "
+        "--attr-scales=attr_post_op_dw_wei:3 --attr-post-ops=relu+dw:k3s2p1:s8 "
+        "mb1_ic8oc16_ih9oh9kh1sh1dh0ph0_iw9ow9kw1sw1dw0pw0",
+    ),
+    "pooling with a workspace": (
+        f"{HEAD}pooling,jit:avx2,forward_training,{IMAGES} ws:u8::blocked:acdb::f0,,"
+        "alg:pooling_max,mb1ic8_ih8oh4kh3sh2dh0ph1_iw8ow4kw3sw2dw0pw1",
+        "--pool --dir=FWD_D --alg=max --dt=f32 --tag=acdb "
+        "mb1ic8_ih8oh4kh3sh2dh0ph1_iw8ow4kw3sw2dw0pw1",
+    ),
+    "batch norm with an addition": (
+        f"{HEAD}batch_normalization,jit:avx2,forward_training,data:f32::blocked:aBcd8b::f0,,"
+        "flags:CHA,mb2ic8ih3iw3",
+        "--bnorm --dir=FWD_D --dt=f32 --tag=aBcd8b --flags=CHA mb2ic8ih3iw3",
+    ),
+    "release 2, with groups and an output scale": (
+        "dnnl_verbose,exec,cpu,deconvolution,ref:any,forward_inference,src_u8::blocked:acb:f0 "
+        "wei_s8::blocked:abcd:f0 bia_undef::undef::f0 dst_f32::blocked:acb:f0,oscale:2;,"
+        "alg:deconvolution_direct,mb1_g2ic4oc6_iw4ow9kw3sw2dw0pw0",
+        "--deconv --dir=FWD_I --alg=direct --dt=u8:s8:f32 --stag=acb --wtag=abcd --dtag=acb "
+        "--attr-scales=wei:3 mb1_g2ic4oc6_iw4ow9kw3sw2dw0pw0",
+    ),
     "release 1": (
         "dnnl_verbose,exec,cpu,matmul,gemm:jit,undef,src_f32::blocked:abc:f0 "
         "wei_f32::blocked:abc:f0 dst_f32::blocked:abc:f0,,,b2m3n4k5",
@@ -153,6 +188,8 @@ def test_those_commands_run(replay):
     status, printed, _ = replay("".join(f"{line},0.5\n" for line, _ in LINES.values()))
     assert (status, printed.splitlines()[-1]) == (0, "Left out: 0 lines.")
     assert f"total of {len(LINES)} problems" in printed
+    assert "the depthwise post-op is a convolution of its own" in printed
+    assert printed.count("the weights' groups lie beside their channels") == 1
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -164,7 +201,21 @@ def test_a_line_of_ours_gives_its_command_which_runs(name, replay, capsys):
     assert commands(log) == [expected]
     status, printed, _ = replay(log)
     assert status == 0
-    assert ("# approximate: " in printed) == name.startswith(("sparse", "scale before"))
+    assert ("# approximate: " in printed) == name.startswith(("sparse", "scale before", "aligned"))
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda: pf.batch_norm(ones(2, 2, 1, 2, 1, 2)), "more than five axes"),
+        (lambda: pf.lrn(ones(2, 2, 0, 2), 3), "an empty image"),
+    ],
+)
+def test_sizes_that_benchdnn_would_misread_are_left_out(call, reason, capsys):
+    with verbose("1"):
+        call()
+    [given] = tally(capsys.readouterr().out).left_out
+    assert reason in given
 
 
 def test_computed_scales_replay(replay, capsys):
@@ -223,12 +274,12 @@ def test_what_cannot_run_is_counted_and_named(replay):
     backward = RELU.replace("forward_inference", "backward_data")
     huge = COPY.replace("24x40", "9000000x9000000")
     graph = "onednn_verbose,v1,graph,exec,cpu,7,sdp,a;b,,in0_f32:0,fpm:strict,kernel,backend"
-    lines = [f"{CONVOLUTION},4", f"{backward},3", f"{CONVOLUTION},4", f"{huge},2", f"{graph},1"]
+    lines = [f"{RNN},4", f"{backward},3", f"{RNN},4", f"{huge},2", f"{graph},1"]
     status, printed, _ = replay(LOG + "\n".join(lines))
-    head, convolution, backward, huge, graph = printed.splitlines()[-5:]
+    head, rnn, backward, huge, graph = printed.splitlines()[-5:]
     assert (status, head) == (1, "Left out: 5 lines:")
     assert "total of 2 problems" in printed
-    assert convolution == "log:6: convolution cannot be run yet. (2 lines, 8.000 ms)"
+    assert rnn == "log:6: rnn cannot be run yet. (2 lines, 8.000 ms)"
     assert backward.startswith("log:7: the backward pass of eltwise cannot be run yet.")
     assert re.match("log:9: .*memory", huge)
     assert graph.startswith("log:10: executions of the graph API")
@@ -361,11 +412,11 @@ def test_gpu_names_an_engine_as_it_does_in_bench(replay, device):
 
 @pytest.mark.parametrize("arguments", [["-", "--emit"], ["--emit"]])
 def test_a_log_may_come_from_standard_input(arguments, replay, monkeypatch):
-    content = f"{LOG}{CONVOLUTION},1".encode("utf-16")
+    content = f"{LOG}{RNN},1".encode("utf-16")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     status, batch, report = replay("", *arguments)
     assert (status, batch) == (1, BATCH)
-    assert "<stdin>:6: convolution" in report
+    assert "<stdin>:6: rnn" in report
 
 
 @pytest.mark.parametrize(

@@ -161,4 +161,99 @@ CASES = {
         "scales:f32,2x3",
         "--sum --sdt=f32:f32 --ddt=f32 --stag=ab:any --dtag=ab --strides=:0x1: --scales=0.5 2x3",
     ),
+    "convolution": (
+        lambda: pf.convolution(
+            IMAGE,
+            ones(4, 16, 3, 2),
+            ones(4),
+            strides=(1, 2),
+            padding=[(2, 0), (-1, 3)],
+            dilation=(2, 1),
+            algorithm="auto",
+        ),
+        "convolution,forward_inference,src:f32::blocked:abcd::f0 wei:f32::blocked:abcd::f0 "
+        "bia:f32::blocked:a::f0 dst:f32::blocked:abcd::f0,,alg:convolution_auto,"
+        "mb2_ic16oc4_ih5oh3kh3sh1dh1ph2_iw7ow4kw2sw2dw0pw-1",
+        "--conv --dir=FWD_I --alg=auto --dt=f32:f32:f32 --stag=abcd --wtag=abcd --dtag=abcd "
+        "--bia-dt=f32 mb2_ic16oc4_ih5oh3kh3sh1dh1ph2_iw7ow4kw2sw2dw0pw-1",
+    ),
+    "convolution in groups": (
+        lambda: pf.convolution(
+            ones(1, 6, 9), ones(3, 3, 4, dtype="i1").T, groups=2, weights_scale=ones(4, 1, 1)
+        ),
+        "convolution,forward_inference,src:f32::blocked:abc::f0 wei:s8::blocked:dcab::f0 "
+        "bia:undef::undef::: dst:f32::blocked:abc::f0,attr-scales:wei:3:f32,"
+        "alg:convolution_direct,g2mb1_ic6oc4_iw9ow7kw3sw1dw0pw0",
+        "--conv --dir=FWD_I --alg=direct --dt=f32:s8:f32 --stag=abc --wtag=dcab --dtag=abc "
+        "--attr-scales=wei:3 g2mb1_ic6oc4_iw9ow7kw3sw1dw0pw0",
+    ),
+    "depthwise convolution in blocks": (
+        lambda: pf.convolution(
+            ones(1, 8, 9), pf.Tensor(pf.Desc((8, 1, 3), "f32", "Abc4a")), groups=8
+        ),
+        "convolution,forward_inference,src:f32::blocked:abc::f0 wei:f32::blocked:Abcd4a::f0 "
+        "bia:undef::undef::: dst:f32::blocked:abc::f0,,"
+        "alg:convolution_direct,g8mb1_ic8oc8_iw9ow7kw3sw1dw0pw0",
+        "--conv --dir=FWD_I --alg=direct --dt=f32:f32:f32 --stag=abc --wtag=Abcd4a --dtag=abc "
+        "g8mb1_ic8oc8_iw9ow7kw3sw1dw0pw0",
+    ),
+    "deconvolution in groups": (
+        lambda: pf.deconvolution(
+            ones(1, 4, 5),
+            ones(4, 3, 3),
+            strides=2,
+            padding=1,
+            output_padding=1,
+            groups=2,
+            weights_scale=ones(2, 3, 1),
+        ),
+        "deconvolution,forward_inference,src:f32::blocked:abc::f0 wei:f32::blocked:acbd::f0 "
+        "bia:undef::undef::: dst:f32::blocked:abc::f0,attr-scales:wei:3:f32,"
+        "alg:deconvolution_direct,g2mb1_ic4oc6_iw5ow10kw3sw2dw0pw1",
+        "--deconv --dir=FWD_I --alg=direct --dt=f32:f32:f32 --stag=abc --wtag=acbd --dtag=abc "
+        "--attr-scales=wei:3 g2mb1_ic4oc6_iw5ow10kw3sw2dw0pw1",
+    ),
+    "pooling that rounds up": (
+        lambda: pf.pooling(IMAGE, "avg_exclude_padding", 2, ceil_mode=True),
+        "pooling,forward_inference,src:f32::blocked:abcd::f0 dst:f32::blocked:abcd::f0,,"
+        "alg:pooling_avg_exclude_padding,mb2ic16_ih5oh3kh2sh2dh0ph0_iw7ow4kw2sw2dw0pw0",
+        "--pool --dir=FWD_I --alg=avg_np --dt=f32 --tag=abcd "
+        "mb2ic16_ih5oh3kh2sh2dh0ph0_iw7ow4kw2sw2dw0pw0",
+    ),
+    "batch norm that converts": (
+        lambda: pf.batch_norm(IMAGE, ones(16), mean=ones(16), variance=ones(16), dtype="f16"),
+        "batch_normalization,forward_inference,data:f32::blocked:abcd::f0 "
+        "dst:f16::blocked:abcd::f0,,flags:GC eps:1e-05,mb2ic16ih5iw7",
+        "--bnorm --dir=FWD_I --dt=f32:f16 --tag=abcd --flags=GC mb2ic16ih5iw7",
+    ),
+    "group norm": (
+        lambda: pf.group_norm(IMAGE, 4, None, ones(16), save=True),
+        "group_normalization,forward_training,src:f32::blocked:abcd::f0 "
+        "dst:f32::blocked:abcd::f0,,flags:H eps:1e-05,g4mb2ic16ih5iw7",
+        "--gnorm --dir=FWD_D --dt=f32:f32 --tag=abcd:abcd --flags=H g4mb2ic16ih5iw7",
+    ),
+    "aligned corners": (
+        lambda: pf.resampling(IMAGE, "linear", (9, 3), coordinates="align_corners"),
+        "resampling,forward_inference,src:f32::blocked:abcd::f0 dst:f32::blocked:abcd::f0,,"
+        "alg:resampling_linear coordinates:align_corners,mb2ic16_ih5oh9_iw7ow3",
+        "--resampling --dir=FWD_I --alg=linear --sdt=f32 --ddt=f32 --tag=abcd "
+        "mb2ic16_ih5oh9_iw7ow3",
+    ),
+    "slopes": (
+        lambda: pf.prelu(IMAGE, ones(16, 1, 1)),
+        "prelu,forward_inference,data:f32::blocked:abcd::f0 wei:f32::blocked:abcd::f0,,,"
+        "2x16x5x7:1x16x1x1",
+        "--prelu --dir=FWD_I --sdt=f32:f32 --stag=abcd:abcd 2x16x5x7:1x16x1x1",
+    ),
+    "local response": (
+        lambda: pf.lrn(IMAGE, 3, beta=0.5, within_channel=True),
+        "lrn,forward_inference,data:f32::blocked:abcd::f0,,alg:lrn_within_channel,"
+        "mb2ic16ih5iw7ls3beta0.5",
+        "--lrn --dir=FWD_I --alg=WITHIN --dt=f32 --tag=abcd mb2ic16ih5iw7ls3beta0.5",
+    ),
+    "shuffle": (
+        lambda: pf.shuffle(IMAGE, 2, -3),
+        "shuffle,forward_inference,data:f32::blocked:abcd::f0,,axis:1 group:8,2x16x5x7",
+        "--shuffle --dir=FWD_I --dt=f32 --tag=abcd --group=8 --axis=1 2x16x5x7",
+    ),
 }

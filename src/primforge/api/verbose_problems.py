@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from primforge.api.verbose_tensors import Tensors, activation, joined, number, with_rank
+from primforge.api import verbose_vision as vision
+from primforge.api.verbose_tensors import Fields, Tensors, activation, number, with_rank
 from primforge.core.layout import Layout
 from primforge.core.packing import Packing
-
-
-class Fields(NamedTuple):
-    descriptors: list[str]
-    sizes: str
-    auxiliary: str = ""
 
 
 class Kind(NamedTuple):
@@ -23,10 +18,6 @@ class Kind(NamedTuple):
     """From the tensors, which it may give more axes, and the operation's parameters."""
     has_direction: bool = False
     """Whether oneDNN tells a forward pass from a backward one."""
-
-
-def _in_and_out(tensors: Tensors) -> list[str]:
-    return [tensors.descriptor("src"), tensors.descriptor("dst")]
 
 
 def _entries(tensors: Tensors) -> str:
@@ -47,7 +38,7 @@ def _along_last_axis(tensors: Tensors, name: str, owner: str, label: str = "") -
 
 
 def _reorder(tensors: Tensors, _: tuple[()]) -> Fields:
-    return Fields(_in_and_out(tensors), tensors.sizes("src"))
+    return Fields(tensors.in_and_out(), tensors.sizes("src"))
 
 
 def _matmul(tensors: Tensors, _: object) -> Fields:
@@ -60,22 +51,19 @@ def _matmul(tensors: Tensors, _: object) -> Fields:
     if not tensors.groups:
         tensors.widen(max(2, tensors.rank("dst")), "src", "weights", "dst")
     bias = [tensors.masked_descriptor("bias", "bia")] if "bias" in tensors else []
-    source, result = _in_and_out(tensors)
+    source, result = tensors.in_and_out()
     descriptors = [source, tensors.descriptor("weights", "wei"), *bias, result]
     return Fields(descriptors, tensors.sizes("src", "weights"), _entries(tensors))
 
 
 def _inner_product(tensors: Tensors, _: object) -> Fields:
-    batch, channels, *spatial = shape = tensors.shape("src")
-    named = zip(reversed(spatial), ("iw", "ih", "id"), strict=False)
-    sizes = f"mb{batch}ic{channels}" + "".join(reversed([f"{key}{size}" for size, key in named]))
     bias = tensors.descriptor("bias", "bia")
     if "bias" in tensors:
         bias = _along_last_axis(tensors, "bias", "dst", "bia")
-    source, result = _in_and_out(tensors)
+    source, result = tensors.in_and_out()
     return Fields(
         [source, tensors.descriptor("weights", "wei"), bias, result],
-        f"{sizes if len(spatial) <= 3 else joined(shape)}oc{tensors.shape('weights')[0]}",
+        f"{tensors.named_sizes()}oc{tensors.shape('weights')[0]}",
         _entries(tensors),
     )
 
@@ -88,16 +76,12 @@ def _reduction(tensors: Tensors, parameters: tuple[Any, ...]) -> Fields:
         tensors.permute("dst", [kept.index(axis) if axis in kept else None for axis in range(rank)])
     p, eps = (p, eps) if algorithm.startswith("norm") else (0, 0)
     auxiliary = f"alg:reduction_{algorithm} p:{number(p)} eps:{number(eps)}"
-    return Fields(_in_and_out(tensors), tensors.sizes("src", "dst"), auxiliary)
+    return Fields(tensors.in_and_out(), tensors.sizes("src", "dst"), auxiliary)
 
 
 def _eltwise(tensors: Tensors, parameters: tuple[Any, ...]) -> Fields:
-    # oneDNN's result is always like its source.
-    descriptors = [tensors.descriptor("src", "data")]
-    if tensors.descriptor("dst", "data") != descriptors[0]:
-        descriptors.append(tensors.descriptor("dst"))
     auxiliary = "alg:{} alpha:{} beta:{}".format(*activation(*parameters))
-    return Fields(descriptors, tensors.sizes("src"), auxiliary)
+    return Fields(tensors.data(), tensors.sizes("src"), auxiliary)
 
 
 def _binary(tensors: Tensors, parameters: tuple[str]) -> Fields:
@@ -112,7 +96,7 @@ def _softmax(tensors: Tensors, parameters: tuple[int, bool, bool]) -> Fields:
     algorithm = "log" if log else "accurate" + "_inf_as_zero" * inf_as_zero
     auxiliary = f"alg:softmax_{algorithm} axis:{axis % tensors.rank('src')}"
     auxiliary += " inf_as_zero:1" * (log and inf_as_zero)
-    return Fields(_in_and_out(tensors), tensors.sizes("src"), auxiliary)
+    return Fields(tensors.in_and_out(), tensors.sizes("src"), auxiliary)
 
 
 def _layer_norm(tensors: Tensors, parameters: tuple[float, bool, bool]) -> Fields:
@@ -122,7 +106,7 @@ def _layer_norm(tensors: Tensors, parameters: tuple[float, bool, bool]) -> Field
     if statistic in tensors:
         tensors.widen(tensors.rank("src") - 1, statistic)
     affine = [name for name in ("scale", "shift") if name in tensors]
-    descriptors = [*_in_and_out(tensors), tensors.descriptor(statistic, "stats")]
+    descriptors = [*tensors.in_and_out(), tensors.descriptor(statistic, "stats")]
     descriptors += [_along_last_axis(tensors, name, "src") for name in affine]
     letters = {"variance": "G", "scale": "C", "shift": "H"}
     flags = "".join([letter for name, letter in letters.items() if name in tensors]) + "M" * rms
@@ -149,14 +133,23 @@ def _sum(tensors: Tensors, _: tuple[()]) -> Fields:
 
 
 KINDS = {
+    "batch_norm": Kind("batch_normalization", vision.batch_norm, has_direction=True),
     "binary": Kind("binary", _binary),
     "concat": Kind("concat", _concat),
+    "convolution": Kind("convolution", vision.convolution, has_direction=True),
+    "deconvolution": Kind("deconvolution", vision.deconvolution, has_direction=True),
     "eltwise": Kind("eltwise", _eltwise, has_direction=True),
+    "group_norm": Kind("group_normalization", vision.group_norm, has_direction=True),
     "inner_product": Kind("inner_product", _inner_product, has_direction=True),
     "layer_norm": Kind("layer_normalization", _layer_norm, has_direction=True),
+    "lrn": Kind("lrn", vision.lrn, has_direction=True),
     "matmul": Kind("matmul", _matmul),
+    "pooling": Kind("pooling", vision.pooling, has_direction=True),
+    "prelu": Kind("prelu", vision.prelu, has_direction=True),
     "reduction": Kind("reduction", _reduction),
     "reorder": Kind("reorder", _reorder),
+    "resampling": Kind("resampling", vision.resampling, has_direction=True),
+    "shuffle": Kind("shuffle", vision.shuffle, has_direction=True),
     "softmax": Kind("softmax", _softmax, has_direction=True),
     "sum": Kind("sum", _sum),
 }

@@ -7,7 +7,8 @@ one of its own with another meaning.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from primforge.api.request import Request
 from primforge.api.resolve import Placed
@@ -19,8 +20,14 @@ from primforge.ops.grouped_matmul import GroupedMatmul
 from primforge.ops.packed_matmul import PackedMatmul
 from primforge.ops.sparse_matmul import SparseOperation
 
-_SCALED_AFTER = ("softmax", "layer_norm")
+_SCALED_AFTER = ("softmax", "layer_norm", "group_norm")
 """oneDNN applies the source's scale to the result of these, and we to the source."""
+
+
+class Fields(NamedTuple):
+    descriptors: list[str]
+    sizes: str
+    auxiliary: str = ""
 
 
 def joined(numbers: Iterable[int]) -> str:
@@ -110,8 +117,11 @@ class Tensors:
 
     def permute(self, name: str, axes: Sequence[int | None]) -> None:
         """As `Layout.permute`, of a tensor and of all that are spread over it."""
+        self.rearrange(name, lambda layout: layout.permute(axes))
+
+    def rearrange(self, name: str, change: Callable[[Layout], Layout]) -> None:
         for each in self._families[name]:
-            self.layouts[each] = self.layouts[each].permute(axes)
+            self.layouts[each] = change(self.layouts[each])
 
     def widen(self, rank: int, *names: str) -> None:
         for name in names:
@@ -120,6 +130,14 @@ class Tensors:
 
     def sizes(self, *names: str) -> str:
         return ":".join([joined(self.shape(name)) for name in names])
+
+    def named_sizes(self) -> str:
+        """The source's, which have names if there are two to five."""
+        if not 2 <= self.rank("src") <= 5:
+            return self.sizes("src")
+        batch, channels, *spatial = self.shape("src")
+        named = zip("dhw"[3 - len(spatial) :], spatial, strict=True)
+        return f"mb{batch}ic{channels}" + "".join([f"i{axis}{size}" for axis, size in named])
 
     def mask(self, name: str) -> int:
         return sum(1 << axis for axis, size in enumerate(self.shape(name)) if size != 1)
@@ -139,6 +157,15 @@ class Tensors:
         return (
             f"{head}{self.types[name]}:{properties}:blocked:{self._tag(name)}:{_strides(layout)}:f0"
         )
+
+    def in_and_out(self) -> list[str]:
+        return [self.descriptor("src"), self.descriptor("dst")]
+
+    def data(self) -> list[str]:
+        """For the primitives whose result, in oneDNN, is always like their source."""
+        source = self.descriptor("src", "data")
+        is_alike = self.descriptor("dst", "data") == source
+        return [source] if is_alike else [source, self.descriptor("dst")]
 
     def masked_descriptor(self, name: str, label: str = "") -> str:
         return f"{self.descriptor(name, label)}_mask{self.mask(name)}"

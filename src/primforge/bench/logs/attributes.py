@@ -55,7 +55,7 @@ def _quantization(text: str, value: str, usual_type: str) -> str:
     for tensor, mask, *rest in (
         entry + [""] * (len(entry) < 2) for entry in _entries(text.lower())
     ):
-        policy = str(whole_number(mask, f"the mask of {tensor}") or "common")
+        policy = str(whole_number(mask, f"the mask of {shown(tensor)}") or "common")
         dtype, groups = usual_type, ""
         for part in rest:
             if part in _POLICIES:
@@ -63,7 +63,7 @@ def _quantization(text: str, value: str, usual_type: str) -> str:
             elif part[:1].isalpha():
                 dtype = element_type(part)
             elif "x" in part:
-                groups = sizes(part, f"the groups of {tensor}")
+                groups = sizes(part, f"the groups of {shown(tensor)}")
         parts = [{"src0": "src", "wei0": "wei"}.get(tensor, tensor), policy]
         parts += [value] if policy in ("common", "host_scalar") else []
         parts += [dtype] if groups or dtype != usual_type else []
@@ -74,8 +74,9 @@ def _quantization(text: str, value: str, usual_type: str) -> str:
 def _output_scale(text: str, problem: Problem) -> str:
     """Before 3.0 one scale multiplied the result. Its successor belongs to an input."""
     mask = whole_number(text.partition(":")[0], "the mask of oscale")
-    if problem.kind == "inner_product":
-        mask >>= 1  # The result's second axis is the weights' first.
+    if problem.kind in ("inner_product", "convolution", "deconvolution"):
+        mask >>= 1  # The result's second axis is the weights' first, or with groups the first two.
+        mask *= 3 if re.search(r"g\d", problem.sizes) else 1
     return _quantization(f"{'wei' if problem.optional('wei') else 'src'}:{mask}", SCALE, "f32")
 
 
@@ -115,7 +116,8 @@ def _post_ops(text: str, problem: Problem, given: dict[str, str]) -> str:
         elif family == "custom":
             raise Unsupported("a log does not hold the function of a custom post-op.")
         else:
-            raise Unsupported("a fused depthwise convolution cannot be run yet.")
+            problem.differs("the depthwise post-op is a convolution of its own")
+            parts = [name, *arguments]
         found.append(":".join(parts))
     return "+".join(found)
 

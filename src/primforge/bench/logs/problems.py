@@ -124,9 +124,9 @@ def _tensor(text: str) -> Tensor | None:
         name,
         dtype,
         tag,
-        strides and sizes(strides, f"{name}'s strides"),
+        strides and sizes(strides, f"the strides of {shown(name)}"),
         extras=tuple(flags.split(":")[1:]),
-        mask=whole_number(mask, f"{name}'s mask") if mask else None,
+        mask=whole_number(mask, f"the mask of {shown(name)}") if mask else None,
     )
 
 
