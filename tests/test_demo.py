@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import primforge as pf
 from primforge.cli import main
-from primforge.cli.demo import numpy_encoder, pretrained, seeded, timing
+from primforge.cli.demo import numpy_encoder, pretrained, seeded, sources, timing
 from primforge.cli.demo.encoder import Encoder
 from primforge.cli.demo.linear import Linear, Rows
 from primforge.cli.demo.model import Sizes, batches
@@ -157,7 +157,7 @@ def test_without_a_network_it_says_so_and_runs(capsys, small):
 def test_a_silent_network_is_not_waited_for(capsys, small, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *_, **__: released.wait(60))
-    monkeypatch.setattr(pretrained, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(sources, "_PATIENCE_SECONDS", 0.05)
     try:
         assert "no answer in 0.05 seconds" in demo(capsys)
     finally:

@@ -1,43 +1,29 @@
-"""`primforge demo`: a pretrained sentence encoder on our primitives, checked and timed."""
+"""`primforge demo`: a pretrained model on our primitives, checked and timed."""
 
 from __future__ import annotations
 
 import argparse
-import functools
-import time
+import contextlib
+import json
+import os
 from pathlib import Path
 
-import numpy as np
-from rich.console import Console
-
 import primforge as pf
-from primforge.cli import terminal
-from primforge.cli.demo import pretrained, report, seeded, timing
-from primforge.cli.demo.encoder import Encoder
-from primforge.cli.demo.model import Floats, Model, Sizes, batches
-from primforge.cli.demo.numpy_encoder import NumpyEncoder
-from primforge.cli.demo.precision import F32, PRECISIONS, Precision
+from primforge.cli.demo import resnet, sentences
+from primforge.cli.demo.precision import PRECISIONS
 
-SUMMARY = "Rank sentences against a query with a pretrained model, checked and timed against NumPy."
+SUMMARY = "Rank sentences or classify an image with a pretrained model, checked against NumPy."
 
-TOLERANCE = 2e-5
-"""For one element of a unit vector, or one cosine. Rounding alone gives about 3e-7."""
-
-_QUERY = "Why is my program slow on large matrices?"
-_SENTENCES = (
-    "Let the dough rise overnight in the fridge for a better crust.",
-    "Walking down the columns of a big array misses the cache on every step.",
-    "The night train to the coast leaves from platform four.",
-    "A profiler shows where the code spends most of its time.",
-    "Tomatoes need full sun and regular watering to ripen well.",
-    "Multiplying two square matrices takes a cubic number of operations.",
-    "The goalkeeper saved a penalty in the last minute of the final.",
-)
+_RESNET = "resnet50"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "query", nargs="?", default=_QUERY, metavar="QUERY", help="default: %(default)s"
+        "subject",
+        nargs="?",
+        metavar="QUERY|IMAGE",
+        help=f"the text to rank sentences against (default: {sentences.QUERY}), or for a ResNet "
+        "an image file (default: a generated picture)",
     )
     parser.add_argument(
         "--sentence",
@@ -53,93 +39,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         choices=PRECISIONS,
         default="f32",
-        help="of the linear layers' weights: f32 (the default), or a type to compare with it",
+        help="of the sentence encoder's weights: f32 (the default), or a type to compare with it",
     )
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument(
+    parser.add_argument(
         "--model",
-        type=Path,
-        metavar="FOLDER",
-        help=f"read {', '.join(pretrained.FILES)} from here, and download nothing",
+        metavar=f"{_RESNET}|FOLDER",
+        help=f"{_RESNET} classifies an image; a folder holds a BERT model or a ResNet as Hugging "
+        "Face saves it, and nothing is downloaded",
     )
-    source.add_argument(
+    parser.add_argument(
         "--seeded", action="store_true", help="use random weights, and download nothing"
     )
 
 
-def _chosen_model(options: argparse.Namespace) -> Model:
-    if options.model:
-        return pretrained.from_folder(options.model)
-    if not options.seeded:
-        try:
-            return pretrained.from_hub()
-        except pretrained.Unavailable as reason:
-            print(f"No pretrained weights: {reason}")
-    print("Running the same model on seeded weights. The times hold; the ranking means nothing.")
-    return seeded.model()
-
-
-def _check_groups(sizes: Sizes, precision: Precision) -> None:
-    if precision.group and (sizes.width % precision.group or sizes.inner_width % precision.group):
-        raise pf.InvalidArgument(
-            f"--dtype is {precision.weights}, whose groups of {precision.group} must divide the "
-            f"model's widths, {sizes.width} and {sizes.inner_width}. Try --dtype s8."
-        )
-
-
-def _check(
-    console: Console, name: str, results: tuple[Floats, Floats], expected: tuple[Floats, Floats]
-) -> bool:
-    differences = np.append(results[0] - expected[0], results[1] - expected[1])
-    difference = float(abs(differences).max())
-    if not difference <= TOLERANCE:
-        console.print(
-            f"FAILED: the results differ from NumPy's by {difference:.1e}, more than "
-            f"{TOLERANCE:.0e}. This is a bug: please report it with `primforge info`."
-        )
-        return False
-    console.print(f"Check passed: the {name} match NumPy's forward pass to {difference:.1e}.\n")
-    return True
+def _holds_a_resnet(folder: Path) -> bool:
+    """What is wrong with any other folder is reported when it is read."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+        return bool(json.loads((folder / "config.json").read_bytes())["model_type"] == "resnet")
+    return False
 
 
 def run(options: argparse.Namespace) -> int:
-    # Bytes that were not text on the command line arrive as surrogates, which tokenizers refuse.
-    texts = [
-        text.encode(errors="replace").decode()
-        for text in (options.query, *(options.sentences or _SENTENCES))
-    ]
-    engine = str(pf.Engine(options.engine))  # A missing one should not cost a download first.
-    console = terminal.console()
-    model = _chosen_model(options)
-    precision = PRECISIONS[options.dtype]
-    _check_groups(model.sizes, precision)
-    tokens = [model.tokenize(text) for text in texts]
-    report.model(console, model, tokens)
-    inputs = batches(tokens, model.sizes.longest_text)
-
-    start = time.perf_counter()
-    ours = Encoder(model, engine, precision)
-    embeddings, cosines = ours.rank(inputs, timing.Clock())
-    first_run_seconds = time.perf_counter() - start
-    report.ranking(console, texts[0], texts[1:], cosines)
-
-    our_pass = functools.partial(ours.rank, inputs)
-    numpy_pass = functools.partial(NumpyEncoder(model).rank, inputs)
-    if precision is F32:
-        if not _check(console, "embeddings", (embeddings, cosines), numpy_pass(timing.Clock())):
-            return 1
-        comparison = timing.compare(our_pass, numpy_pass, engine, "cpu")
-        report.times(console, comparison, first_run_seconds)
-        return 0
-
-    # A narrow type is measured against our own f32, so that is what NumPy checks.
-    baseline = Encoder(model, engine)
-    f32_pass = functools.partial(baseline.rank, inputs)
-    f32_results = f32_pass(timing.Clock())
-    if not _check(console, "f32 embeddings", f32_results, numpy_pass(timing.Clock())):
-        return 1
-    agreement = np.vecdot(embeddings, f32_results[0])
-    report.narrowing(console, precision, agreement, ours.weight_bytes, baseline.weight_bytes)
-    comparison = timing.compare(our_pass, f32_pass, engine, engine)
-    report.narrow_times(console, precision, comparison, first_run_seconds)
-    return 0
+    if options.model is None:
+        return sentences.run(options, None)
+    folder = Path(options.model)
+    if options.model == _RESNET and not os.path.isfile(folder / "config.json"):
+        return resnet.run(options, None)
+    if not os.path.exists(folder):
+        raise pf.InvalidArgument(
+            f"--model is {options.model!r}: it must be {_RESNET}, or a folder that exists. "
+            "Leave it out for the sentence encoder."
+        )
+    if options.seeded:
+        raise pf.InvalidArgument("--seeded uses no files, and --model is a folder. Give only one.")
+    return (resnet.run if _holds_a_resnet(folder) else sentences.run)(options, folder)

@@ -1,23 +1,14 @@
-"""Fetch and read the pretrained model. Its readers are optional, so they are imported late."""
+"""Read the pretrained sentence encoder. Its readers are optional, so they are imported late."""
 
 from __future__ import annotations
 
 import json
-import queue
-import threading
-from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
-
-import numpy as np
 
 import primforge as pf
 from primforge.cli.demo.model import Model, Sizes
+from primforge.cli.demo.sources import Source, read_weights
 
-NAME = "sentence-transformers/all-MiniLM-L6-v2"
-FILES = ("config.json", "tokenizer.json", "model.safetensors")
-
-_PATIENCE_SECONDS = 10.0
 _SIZES_IN_CONFIG = {
     "layers": "num_hidden_layers",
     "width": "hidden_size",
@@ -27,88 +18,6 @@ _SIZES_IN_CONFIG = {
     "positions": "max_position_embeddings",
     "token_types": "type_vocab_size",
 }
-
-
-class Unavailable(pf.Error):
-    """The model cannot be had on this machine as it is now."""
-
-
-def from_hub() -> Model:
-    _require("huggingface_hub", "safetensors", "tokenizers")
-    # The libraries raise many unrelated types, down to a bare Exception.
-    try:
-        paths = _cached() or _downloaded()
-    except Exception as error:
-        raise Unavailable(f"{NAME} cannot be downloaded ({_describe(error)}).") from error
-    try:
-        return _read(NAME, *paths)
-    except Exception as error:
-        raise Unavailable(
-            f"the files in {paths[0].parent} cannot be read ({_describe(error)}). "
-            "Delete the model from that cache to download it again."
-        ) from error
-
-
-def from_folder(folder: Path) -> Model:
-    _require("safetensors", "tokenizers")
-    try:
-        return _read(str(folder), *(folder / name for name in FILES))
-    except Exception as error:
-        raise pf.InvalidArgument(
-            f"--model is {str(folder)!r}, which cannot be read ({_describe(error)}): "
-            f"it must be a folder with {', '.join(FILES)} of a BERT model such as {NAME}."
-        ) from error
-
-
-def _require(*packages: str) -> None:
-    if missing := [name for name in packages if find_spec(name) is None]:
-        raise Unavailable(
-            f"the [demo] extra is not installed (missing: {', '.join(missing)}). "
-            "In the checkout, run: pip install '.[demo]'"
-        )
-
-
-def _describe(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0].rstrip(".")
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
-
-
-def _cached() -> Sequence[Path] | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    found = [try_to_load_from_cache(NAME, name) for name in FILES]
-    paths = [Path(path) for path in found if isinstance(path, str)]
-    return paths if len(paths) == len(FILES) else None
-
-
-def _downloaded() -> Sequence[Path]:
-    from huggingface_hub import hf_hub_download
-
-    _check_hub_answers()
-    print(f"Downloading {NAME} (90 MB), once.", flush=True)
-    return [Path(hf_hub_download(NAME, name)) for name in FILES]
-
-
-def _check_hub_answers() -> None:
-    """A download retries for minutes, and a name look-up has no timeout, so ask on a thread."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-
-    def ask() -> None:
-        try:
-            get_hf_file_metadata(hf_hub_url(NAME, FILES[0]), timeout=_PATIENCE_SECONDS)
-            outcome.put(None)
-        except Exception as error:
-            outcome.put(error)
-
-    threading.Thread(target=ask, daemon=True).start()
-    try:
-        failure = outcome.get(timeout=_PATIENCE_SECONDS)
-    except queue.Empty:
-        raise TimeoutError(f"no answer in {_PATIENCE_SECONDS:g} seconds") from None
-    if failure:
-        raise failure
 
 
 def _sizes(config_file: Path) -> Sizes:
@@ -123,15 +32,10 @@ def _sizes(config_file: Path) -> Sizes:
 
 
 def _read(name: str, config_file: Path, tokenizer_file: Path, weights_file: Path) -> Model:
-    from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
-    sizes, stored = _sizes(config_file), load_file(weights_file)
-    weights = {}
-    for key, shape in sizes.weight_shapes().items():
-        if key not in stored or stored[key].shape != shape:
-            raise ValueError(f"{weights_file.name} has no {key} of shape {shape}")
-        weights[key] = stored[key].astype(np.float32, copy=False)
+    sizes = _sizes(config_file)
+    weights = read_weights(weights_file, sizes.weight_shapes())
 
     settings = Tokenizer.from_file(tokenizer_file)
     # The file asks for 128 tokens always, but we pad to the longest text and say when we cut one.
@@ -145,3 +49,13 @@ def _read(name: str, config_file: Path, tokenizer_file: Path, weights_file: Path
         return tokens
 
     return Model(name, sizes, weights, tokenize)
+
+
+SOURCE = Source(
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "BERT model",
+    ("config.json", "tokenizer.json", "model.safetensors"),
+    megabytes=90,
+    packages=("safetensors", "tokenizers"),
+    read=_read,
+)

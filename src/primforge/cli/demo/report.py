@@ -14,7 +14,7 @@ from primforge.cli.terminal import counted, size, table
 _LONGEST_SHOWN = 200
 
 
-def _shown(text: str) -> str:
+def shown(text: str) -> str:
     """One short line, without the control characters that a terminal would obey."""
     line = "".join(letter if letter.isprintable() else "?" for letter in " ".join(text.split()))
     return line[:_LONGEST_SHOWN] + "..." if len(line) > _LONGEST_SHOWN else line or "(empty)"
@@ -34,16 +34,17 @@ def model(console: Console, loaded: Model, texts: Sequence[list[int]]) -> None:
 def ranking(console: Console, query: str, sentences: Sequence[str], cosines: Floats) -> None:
     rows = table("Cosine", "Sentence", numeric=["Cosine"])
     for cosine, sentence in sorted(zip(cosines, sentences, strict=True), key=lambda row: -row[0]):
-        rows.add_row(f"{cosine:.3f}", _shown(sentence))
-    console.print(f"Query: {_shown(query)}\n")
+        rows.add_row(f"{cosine:.3f}", shown(sentence))
+    console.print(f"Query: {shown(query)}\n")
     console.print(rows)
     console.print()
 
 
-def _steps(console: Console, comparison: Comparison, our_name: str, baseline_name: str) -> None:
-    def figures(ours: float, baseline: float) -> tuple[str, ...]:
-        return f"{ours * 1e3:.2f}", f"{baseline * 1e3:.2f}", f"{baseline / ours:.2f}x"
+def figures(ours: float, baseline: float) -> tuple[str, ...]:
+    return f"{ours * 1e3:.2f}", f"{baseline * 1e3:.2f}", f"{baseline / ours:.2f}x"
 
+
+def _steps(console: Console, comparison: Comparison, our_name: str, baseline_name: str) -> None:
     ours, baseline = comparison.ours, comparison.baseline
     headers = (f"{our_name} ms", f"{baseline_name} ms", "Speed-up")
     rows = table("Primitive", *headers, numeric=headers)
@@ -60,16 +61,21 @@ def _first_run(seconds: float) -> str:
     )
 
 
-def times(console: Console, comparison: Comparison, first_run_seconds: float) -> None:
-    _steps(console, comparison, "primforge", "NumPy")
+def conditions(console: Console, comparison: Comparison, caveat: str, first_seconds: float) -> None:
+    """Of a comparison with NumPy. `caveat` is what else slows it."""
     threads = counted(comparison.threads, "thread")
     threads += " each" if comparison.same_threads else " for us and NumPy's default for it"
     if comparison.device:
         threads = f"ours on {comparison.device}, waiting for it after each step"
     console.print(
         f"\nMedians of warm f32 passes, {threads}. NumPy threads only its matrix products, and "
-        f"has no erf, so its GELU is a polynomial. {_first_run(first_run_seconds)}"
+        f"{caveat}. {_first_run(first_seconds)}"
     )
+
+
+def times(console: Console, comparison: Comparison, first_run_seconds: float) -> None:
+    _steps(console, comparison, "primforge", "NumPy")
+    conditions(console, comparison, "has no erf, so its GELU is a polynomial", first_run_seconds)
 
 
 def narrowing(

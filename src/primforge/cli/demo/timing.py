@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
@@ -20,6 +21,8 @@ _SPIN_SECONDS = 0.15
 
 
 class Step(Enum):
+    """Of the sentence encoder."""
+
     EMBEDDING = "table look-up, binary"
     PROJECTION = "inner_product + bias"
     SCORES = "matmul + scale + mask"
@@ -35,10 +38,10 @@ class Clock:
     """The seconds that one pass spends in each step, until `wait` says that its work is done."""
 
     def __init__(self, wait: Callable[[], object] = lambda: None) -> None:
-        self.seconds, self._wait = dict.fromkeys(Step, 0.0), wait
+        self.seconds, self._wait = defaultdict[Hashable, float](float), wait
 
     @contextlib.contextmanager
-    def __call__(self, step: Step) -> Iterator[None]:
+    def __call__(self, step: Hashable) -> Iterator[None]:
         start = time.perf_counter()
         yield
         self._wait()
@@ -52,7 +55,7 @@ Pass = Callable[[Clock], object]
 class Times:
     """Medians, in seconds. The whole includes the Python between the steps."""
 
-    steps: dict[Step, float]
+    steps: dict[Hashable, float]
     whole: float
 
 
@@ -92,7 +95,9 @@ def _block(forward: Pass, engine: str) -> list[Times]:
 
 
 def _median(passes: list[Times]) -> Times:
-    steps = {step: statistics.median(times.steps[step] for times in passes) for step in Step}
+    steps = {
+        step: statistics.median(times.steps[step] for times in passes) for step in passes[0].steps
+    }
     return Times(steps, statistics.median(times.whole for times in passes))
 
 
