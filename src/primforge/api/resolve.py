@@ -112,7 +112,7 @@ def _place_results(
                     f"be equal. Pass an out of {dtype}, or another dtype."
                 )
             dtype, layout = outs[field]
-        elif math.prod(shape) * dtype.bits >= 1 << 62:
+        elif math.prod([size or 1 for size in shape]) * dtype.bits >= 1 << 62:
             raise OutOfMemory(
                 f"the result, {shape}, is larger than any memory. Use smaller tensors."
             )

@@ -13,10 +13,17 @@ from collections.abc import Callable
 
 from primforge.core.dtypes import DType
 from primforge.ir.capabilities import DotProduct
-from primforge.ir.expr import Expr, dot_add, multiply_add
+from primforge.ir.expr import Expr, dot_add, greater, multiply_add, where
 from primforge.ir.kernel import Function
 from primforge.ir.stage import ReduceKind
 from primforge.maths.reductions import combine, identity
+
+
+def accumulate(kind: ReduceKind, total: Expr, value: Expr) -> Expr:
+    """`combine` for many totals at once: a longer wait for each, but one instruction fewer."""
+    if kind == "max" and total.dtype.is_float:
+        return where(total == total, greater(total, value), total)
+    return combine(kind, total, value)
 
 
 class Tile:
@@ -40,7 +47,7 @@ class Tile:
             multiply_add if dot is None else functools.partial(dot_add, dot)
         )
         if kind != "sum":
-            self._multiply_add = lambda value, _, total: combine(kind, total, value)
+            self._multiply_add = lambda value, _, total: accumulate(kind, total, value)
         self._kernel, self.rows, self.columns = kernel, rows, columns
         zero = identity(kind, dtype)
         self._copies = [
@@ -73,11 +80,15 @@ class Tile:
 
     def step_by_lane(self, left: Callable[[int, int], Expr], right: Callable[[int], Expr]) -> None:
         """Add `left(row, column) * right(column)` to each accumulator."""
-        for column in range(self.columns):
-            held = right(column)
-            for row, totals in enumerate(self._copies[0]):
-                total = totals[column]
-                total.set(self._multiply_add(left(row, column), held, total.get()))
+        held = [right(column) for column in range(self.columns)]
+        for row in range(self.rows):
+            for column, value in enumerate(held):
+                self.add(row, column, left(row, column), value)
+
+    def add(self, row: int, column: int, left: Expr, right: Expr) -> None:
+        """One product, for a caller that has an order of its own."""
+        total = self._copies[0][row][column]
+        total.set(self._multiply_add(left, right, total.get()))
 
     def totals(self) -> list[list[Expr]]:
         first, *others = self._copies

@@ -6,7 +6,6 @@ Only the chunk of depth bears on the order of a sum, and it follows from the wei
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from primforge.core.dtypes import F32, S32, S64
@@ -24,14 +23,15 @@ from primforge.schedule.cpu.vectors import CACHE_LINE
 from primforge.schedule.cpu.window_blocks import BlockRecipe
 from primforge.schedule.cpu.window_planes import Block, Planes, has_plain_channels
 from primforge.schedule.cpu.window_regions import TABLE_MARGIN
-from primforge.schedule.cpu.window_strips import RIGHT_ZERO, RUN_WORDS, TERMS, WindowRecipe
+from primforge.schedule.cpu.window_strips import RIGHT_ZERO, RUN_WORDS, TERMS, Sliding, WindowRecipe
 from primforge.schedule.cpu.window_weights import Tiling, tiling_of, weights_in_panels
 from primforge.schedule.problem import weigh
 from primforge.schedule.windows import Sizes, most_taps, stored
 
 _PIXELS_WORTH_ROUNDING_FOR = 128
-_LONGEST_STREAMING_SUM = 64
-AHEAD = 2
+_MOST_SLIDING_TAPS = 7
+_PREFETCH_BYTES = 8192
+_BEYOND_THE_CACHES = 12 << 20
 _FEWEST_PIXELS, _MOST_PIXELS = 96, 1024
 
 
@@ -211,12 +211,11 @@ class _Fitting:
         height = tile_height(vectors, cpu, is_fused)
         if self.tiling.pairs:
             height = min(height, (cpu.registers - 2 + is_fused) // (self.sizes.depth + 1))
-        streams = self.by_lane or self.depth <= _LONGEST_STREAMING_SUM * self.steps
-        recipe = WindowRecipe(
-            blocks, stage.kind, height, vectors, self.narrow.corrected, streams, groups
-        )
+        recipe = WindowRecipe(blocks, stage.kind, height, vectors, self.narrow.corrected, groups)
         if self.by_lane:
-            return recipe
+            # Only the edges are then left to the listed pixels, so those need less code.
+            sliding = self.sliding()
+            return recipe._replace(sliding=sliding, height=min(height, 4) if sliding else height)
         has_panels = self.weights.has_panels
         is_large = self.depth * self.columns * self.weight_bytes > cpu.level2_bytes // 2
         return recipe._replace(
@@ -226,6 +225,20 @@ class _Fitting:
             has_chunks=self.chunk < self.depth,
             prefetches=is_large and has_panels and not stage.flipped,
         )
+
+    def sliding(self) -> Sliding | None:
+        (stride, dilation, _, spacing), taps = self.stage.windows[-1], self.sizes.taps[-1]
+        is_dense = dilation == spacing == 1 and stride <= taps <= _MOST_SLIDING_TAPS
+        if self.tiling.lane_groups != (1, 1) or not is_dense:
+            return None
+        registers, vectors = self.cpu.registers - 2, self.tiling.vectors
+        if operand_names(self.stage.maths.right):
+            tallest = (registers - taps * (2 if registers > 16 else 1)) // vectors
+        else:
+            tallest = (registers // vectors - taps) // stride + 1
+        tallest = min(tallest, 8)
+        heights = tuple(each for each in (4, 2, 1) if each < tallest)
+        return Sliding(taps, stride, (tallest, *heights)) if tallest > 0 else None
 
     def stride_of(self, name: str, axis: int) -> int:
         return self.stage.accesses[name].layout.dimensions[axis].stride
@@ -255,22 +268,13 @@ class _Fitting:
             "sums": self.stage.maths.total.dtype.bytes_for(waiting * panels),
         }
 
-    def distances(self, recipe: WindowRecipe, block: Block) -> dict[Hashable, float]:
-        """How far ahead each prefetch goes."""
-        stage, source = self.stage, operand_names(self.stage.maths.left)[0]
+    def prefetch_pace(self, recipe: WindowRecipe, block: Block) -> int:
+        """In bytes for each turn, with a margin for the strips that skip some taps."""
         strips = (
             ceiling(block.pixels, recipe.height) * math.prod(self.taps) / math.prod(self.sizes.taps)
         )
         turn = self.tiling.width * self.steps * recipe.unroll * self.weight_bytes
-        along = self.stride_of(source, stage.axes.source[-1]) * stage.windows[-1].stride
-        result, pixels = stage.maths.writes[0].name, recipe.height * AHEAD
-        step = self.stride_of(result, stage.axes.result[-1])
-        return {
-            # Taps that miss the source shorten the strips at its edges, so there is a margin.
-            "prefetch_pace": min(math.ceil(turn / max(0.75 * strips, 1)), CACHE_LINE),
-            "source_ahead": 0 if self.planes.is_staged else pixels * along % (1 << 32),
-            "result_ahead": stage.accesses[result].dtype.bytes_for(pixels * step) % (1 << 32),
-        }
+        return min(math.ceil(turn / max(0.75 * strips, 1)), CACHE_LINE)
 
     def launch(self) -> Launch:
         stage, sizes, planes, dot = self.stage, self.sizes, self.planes, self.narrow.dot
@@ -288,8 +292,11 @@ class _Fitting:
             line = self.padded
         arguments, areas = description.arguments, self.areas(recipe, block, panels)
         tasks, scratch_bytes = planes.lay_out(arguments, block, self.columns, line, areas)
-        arguments |= self.weights.arguments | self.distances(recipe, block)
+        arguments |= self.weights.arguments | {"prefetch_pace": self.prefetch_pace(recipe, block)}
         arguments |= {"block": panels, "chunk": self.chunk, "joins_taps": self.joins_taps()}
+        source = stored(stage, stage.maths.left)
+        is_far = source.dtype.bytes_for(source.layout.span()[1]) > _BEYOND_THE_CACHES
+        arguments["source_ahead"] = _PREFETCH_BYTES * (is_far and not planes.is_staged)
         detail = (
             f"tiles of {recipe.height} x {width}{f' by {dot.instruction}' if dot else ''}, blocks "
             f"of {(block.images, *block.spatial)} pixels x {block.columns}, "

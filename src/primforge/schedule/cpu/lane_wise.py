@@ -13,11 +13,13 @@ from collections.abc import Sequence
 from primforge.core.dtypes import U32
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, constant, where
-from primforge.ir.kernel import Kernel, advance, lane_numbers, opaque, shuffle
+from primforge.ir.kernel import Kernel, Variable, advance, integer, lane_numbers, opaque, shuffle
+from primforge.ir.stage import ReduceKind
 from primforge.schedule.cpu.narrowing import operand_type
-from primforge.schedule.cpu.vectors import CACHE_LINE
-from primforge.schedule.cpu.window_strips import Strips, Tap, WindowRecipe
-from primforge.schedule.multiply import Tile
+from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO
+from primforge.schedule.cpu.window_regions import Line, Zone, lines_of
+from primforge.schedule.cpu.window_strips import Sliding, Strip, Strips, Tap, WindowRecipe
+from primforge.schedule.multiply import Tile, accumulate
 
 
 def _paired(value: Expr, pairing: int) -> Expr:
@@ -29,6 +31,7 @@ class _Generator(Strips):
         super().__init__("lane_wise_window", recipe, cpu)
         self.depth, self.results = recipe.lane_groups or (1, 1)
         self.pairs = self.depth == self.results > 1
+        self.kind: ReduceKind = "sum" if recipe.kind == "mean" else recipe.kind
         self.word = U32 if self.dot else self.summed
 
     def channel_of(self, column: Expr) -> Expr:
@@ -72,9 +75,7 @@ class _Generator(Strips):
                 kernel.store(place, value)
 
     def run(self, tap: Tap, taps: Expr) -> Sequence[Expr]:
-        """The last word says how many of the taps meet pixels that none has met before."""
-        new = where(tap.is_new, self.argument(("stride", self.layout.rank - 1)), 0)
-        return tap.source, tap.weights, taps, new
+        return tap.source, tap.weights, taps
 
     def left(
         self, starts: Sequence[Expr | None], offset: Expr, step: int, row: int, number: int = 0
@@ -103,22 +104,14 @@ class _Generator(Strips):
                 lambda at, lines=lines: self.stored_weights(lines, at * lanes),  # type: ignore[misc]
             )
 
-    def prefetch(self, starts: Sequence[Expr | None], offset: Expr) -> None:
-        ahead = opaque(offset + self.argument("source_ahead"))
-        size = self.source_type.bytes_for(self.width * self.depth // self.results)
-        for start in (each for each in starts if each is not None):
-            for at in range(0, size, CACHE_LINE):
-                self.kernel.prefetch(advance(advance(start, ahead, self.source_type), at), 1)
-
     def multiply(self, starts: Sequence[Expr | None], column: Expr) -> list[list[Expr]]:
         kernel, argument, last = self.kernel, self.argument, self.layout.rank - 1
-        kind = "sum" if self.recipe.kind == "mean" else self.recipe.kind
         sums = self.depth if self.pairs else self.recipe.vectors
-        tile = Tile(kernel, self.summed, self.lanes, len(starts), sums, 1, self.dot, kind)
+        tile = Tile(kernel, self.summed, self.lanes, len(starts), sums, 1, self.dot, self.kind)
         panel = kernel.let(self.paired_panel(column) if self.pairs else self.panel(column))
         stored = self.word if self.pairs else self.weights_type
         down = argument(("weights_tap", last)) * argument(("tap_step", last))
-        for source, weights, taps, new in self.runs(4):
+        for source, weights, taps in self.runs():
             cursors = [
                 kernel.variable(each)
                 for each in (
@@ -130,8 +123,6 @@ class _Generator(Strips):
             with kernel.repeat() as loop:
                 offset, line, remaining = (each.get() for each in cursors)
                 self.step(tile, starts, opaque(offset), line)
-                with kernel.when(remaining <= new):
-                    self.prefetch(starts, offset)
                 following = offset + self.source_step(last), advance(line, down, stored)
                 for cursor, value in zip(cursors, (*following, remaining - 1), strict=True):
                     cursor.set(value)
@@ -141,6 +132,85 @@ class _Generator(Strips):
         return [
             [functools.reduce(operator.add, map(_paired, line, range(self.depth)))]
             for line in tile.totals()
+        ]
+
+    def multiply_region(self, region: Sequence[Zone], done: Variable) -> None:
+        kernel, sliding = self.kernel, self.recipe.sliding
+        if sliding is None:
+            super().multiply_region(region, done)
+            return
+        with kernel.when(region[-1].taps == sliding.taps):
+            for line in lines_of(self, region):
+                self.slide_along(line, sliding)
+        with kernel.otherwise():
+            super().multiply_region(region, done)
+
+    def slide_along(self, line: Line, sliding: Sliding) -> None:
+        kernel, position = self.kernel, self.kernel.variable(0)
+        with kernel.repeat() as loop:
+            top, rows = position.get(), ZERO
+            for height in reversed(sliding.heights):
+                rows = where(line.length - top >= height, integer(height), rows)
+            offset, index = (
+                kernel.let(start + top * step)
+                for start, step in zip(line.starts, line.steps, strict=True)
+            )
+            strip = Strip(kernel.let(rows), ZERO, lambda row: index + line.steps[1] * row)
+            for height in sliding.heights:
+                with kernel.when(rows == height):
+                    self.pass_over_block(strip, functools.partial(self.slide, offset, height))
+            self.finish_strip(strip)
+            position.set(top + rows)
+            loop.condition = top + rows < line.length
+
+    def prefetch(self, start: Expr, pixels: int) -> None:
+        """It pays only for a source that lies in no cache, which is known at run time."""
+        kernel, last, ahead = self.kernel, self.layout.rank - 1, self.argument("source_ahead")
+        with kernel.when(ahead != 0), kernel.loop(0, pixels, never_empty=True, is_short=True) as at:
+            pixel = advance(advance(start, ahead), at * self.source_step(last), self.source_type)
+            for offset in range(0, self.source_type.bytes_for(self.width), CACHE_LINE):
+                kernel.prefetch(advance(pixel, offset), 1)
+
+    def slide(self, offset: Expr, height: int, column: Expr) -> list[list[Expr]]:
+        """Each pixel of the source is loaded once. Pooling first reduces down, and then across."""
+        assert self.recipe.sliding is not None
+        kernel, vectors, (taps, stride, _) = self.kernel, self.recipe.vectors, self.recipe.sliding
+        reach, last = (height - 1) * stride + taps, self.layout.rank - 1
+        rows = height if self.weights else reach
+        tile = Tile(kernel, self.summed, self.lanes, rows, vectors, 1, self.dot, self.kind)
+        corner, panel = advance(self.start, offset + column, self.source_type), self.panel(column)
+        # Two vectors at a time, where their weights fit: neighbouring lines load faster.
+        together = 2 if rows * vectors + 2 * taps + 2 <= self.cpu.registers else 1
+        together = together if self.weights else vectors
+        for source, weights, _ in self.runs():
+            self.prefetch(advance(corner, source, self.source_type), height * stride)
+            lines = [
+                advance(
+                    panel, weights + self.argument(("weights_tap", last)) * tap, self.weights_type
+                )
+                for tap in range(taps)
+            ]
+            for first in range(0, vectors, together):
+                numbers = range(first, min(first + together, vectors))
+                held = [
+                    {at: self.stored_weights(line, at * self.lanes) for at in numbers}
+                    for line in lines
+                ]
+                pixel = advance(corner, source, self.source_type)
+                for place in range(reach):
+                    users = [(row, place - row * stride) for row in range(height)]
+                    users = [(row, tap) for row, tap in users if 0 <= tap < taps]
+                    for number in numbers:
+                        value = self.left([pixel], ZERO, 0, 0, number)
+                        for row, tap in users if self.weights else [(place, 0)]:
+                            tile.add(row, number, value, held[tap][number])
+                    pixel = opaque(advance(pixel, self.source_step(last), self.source_type))
+        if self.weights:
+            return tile.totals()
+        across, reduce = tile.totals(), functools.partial(accumulate, self.kind)
+        return [
+            [functools.reduce(reduce, each) for each in zip(*across[at : at + taps], strict=True)]
+            for at in range(0, height * stride, stride)
         ]
 
 

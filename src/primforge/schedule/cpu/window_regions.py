@@ -7,12 +7,13 @@ new size costs nothing.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from primforge.core.dtypes import S64
 from primforge.ir.expr import Expr, greater, lesser, where
-from primforge.ir.kernel import Variable, advance, broadcast, lane_numbers
+from primforge.ir.kernel import advance, broadcast, lane_numbers
 from primforge.schedule.cpu.vectors import ZERO
 from primforge.schedule.cpu.window_blocks import Blocks, ceiling_of
 
@@ -92,43 +93,44 @@ def regions(blocks: Blocks, outer: Sequence[Zone] = ()) -> Iterator[Sequence[Zon
         yield from regions(blocks, [*outer, zone])
 
 
-class _Line(NamedTuple):
-    """One axis of a region, with what a step along it adds to both tables."""
+class Line(NamedTuple):
+    """Pixels at even steps. Each pair is an offset into the source, and a pixel's index."""
 
     length: Expr
-    steps: tuple[Expr, Expr]
+    starts: Sequence[Expr]
+    steps: Sequence[Expr]
 
 
-def _fill(blocks: Blocks, lines: Sequence[_Line], starts: Sequence[Expr], size: Variable) -> None:
-    kernel, (count, steps), lanes = blocks.kernel, lines[0], blocks.cpu.lanes(S64)
-    is_last, at = len(lines) == 1, size.get()
-    if not is_last:
-        with kernel.loop(0, count, never_empty=True) as index:
-            moved = [start + index * step for start, step in zip(starts, steps, strict=True)]
-            _fill(blocks, lines[1:], moved, size)
-        return
-    ramps = [kernel.let(lane_numbers(lanes, S64) * step) for step in steps]
-    with kernel.loop(0, count, lanes, never_empty=True, is_short=True) as index:
-        for name, start, step, ramp in zip(
-            ("offsets", "indices"), starts, steps, ramps, strict=True
-        ):
-            address = advance(blocks.area(name, at, S64), index, S64)
-            kernel.store(address, broadcast(ramp + (start + index * step), lanes))
-    size.set(at + count)
+def lines_of(blocks: Blocks, region: Sequence[Zone]) -> Iterator[Line]:
+    """Along the last axis."""
+    argument, images = blocks.argument, blocks.images
+    index, (per_image, *per_axis) = blocks.index_steps()
+    step = blocks.stride(blocks.source, 0)
+    axes = [(images.stop - images.first, (step, per_image))]
+    starts = [images.first * step, index + images.first * per_image]
+    for number, (zone, per_result) in enumerate(zip(region, per_axis, strict=True)):
+        step = blocks.stride(blocks.source, blocks.axes.source[number])
+        steps = step * argument(("stride", number)), per_result * argument(("spacing", number))
+        axes.append((zone.results, steps))
+        starts = [starts[0] + zone.source * step, starts[1] + zone.result * per_result]
+    with contextlib.ExitStack() as loops:
+        for length, steps in axes[:-1]:
+            at = loops.enter_context(blocks.kernel.loop(0, length, never_empty=True))
+            starts = [start + at * step for start, step in zip(starts, steps, strict=True)]
+        yield Line(axes[-1][0], starts, axes[-1][1])
 
 
 def list_pixels(blocks: Blocks, region: Sequence[Zone]) -> Expr:
     """Fill the tables "offsets", into the source, and "indices". The result is their length."""
-    argument, images = blocks.argument, blocks.images
-    index, (per_image, *per_axis) = blocks.index_steps()
-    step = blocks.stride(blocks.source, 0)
-    lines = [_Line(images.stop - images.first, (step, per_image))]
-    offset, index = images.first * step, index + images.first * per_image
-    for number, (zone, per_result) in enumerate(zip(region, per_axis, strict=True)):
-        step = blocks.stride(blocks.source, blocks.axes.source[number])
-        steps = step * argument(("stride", number)), per_result * argument(("spacing", number))
-        lines.append(_Line(zone.results, steps))
-        offset, index = offset + zone.source * step, index + zone.result * per_result
-    size = blocks.kernel.variable(0)
-    _fill(blocks, lines, (offset, index), size)
+    kernel, lanes = blocks.kernel, blocks.cpu.lanes(S64)
+    size = kernel.variable(0)
+    for length, starts, steps in lines_of(blocks, region):
+        listed = size.get()
+        with kernel.loop(0, length, lanes, never_empty=True, is_short=True) as at:
+            for name, start, step in zip(("offsets", "indices"), starts, steps, strict=True):
+                values = lane_numbers(lanes, S64) * step + (start + at * step)
+                kernel.store(
+                    advance(blocks.area(name, listed, S64), at, S64), broadcast(values, lanes)
+                )
+        size.set(listed + length)
     return size.get()

@@ -6,8 +6,10 @@ list of runs, which covers the taps that meet the source. Subclasses say what a 
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from primforge.core.dtypes import S32, S64, U32
@@ -26,7 +28,15 @@ TERMS = reduced(3, S64)
 """How many products a sum has. With chunks, the first counts them all."""
 RIGHT_ZERO = reduced(4, S32)
 """A column's zero point."""
-RUN_WORDS = 4
+RUN_WORDS = 3
+
+
+class Sliding(NamedTuple):
+    """Neighbours along the last axis that have all their taps, and share what they load."""
+
+    taps: int
+    stride: int
+    heights: tuple[int, ...]
 
 
 class WindowRecipe(NamedTuple):
@@ -36,9 +46,8 @@ class WindowRecipe(NamedTuple):
     vectors: int
     corrected: Expr | None
     """With an integer `dot`: the total, from the sums of what is stored."""
-    streams: bool
-    """Sums are so short that memory must be asked for the source and the result in advance."""
     lane_groups: tuple[int, int] | None = None
+    sliding: Sliding | None = None
     unroll: int = 1
     right_zero: Expr | None = None
     has_panels: bool = True
@@ -48,6 +57,14 @@ class WindowRecipe(NamedTuple):
     """The weights."""
 
 
+class Strip(NamedTuple):
+    rows: Expr
+    slot: Expr
+    """Where the first row's sums wait between chunks."""
+    index_of: Callable[[Expr | int], Expr]
+    """A row's pixel."""
+
+
 class Tap(NamedTuple):
     """Where a run starts."""
 
@@ -55,8 +72,6 @@ class Tap(NamedTuple):
     weights: Expr
     depth: Expr
     """Counted over all taps, in the order of the weights."""
-    is_new: Expr
-    """The line of pixels before has not read this line of the source."""
 
 
 class Strips(Blocks):
@@ -79,7 +94,7 @@ class Strips(Blocks):
         return greater(zone.taps, 1)
 
     def run(self, tap: Tap, taps: Expr) -> Sequence[Expr]:
-        """An entry of the table: offsets into both sides, a length, and perhaps one more word."""
+        """An entry of the table: offsets into both sides, and a length."""
         raise NotImplementedError
 
     def multiply(self, starts: Sequence[Expr | None], column: Expr) -> list[list[Expr]]:
@@ -103,21 +118,37 @@ class Strips(Blocks):
         return kernel
 
     def multiply_block(self) -> None:
-        kernel, tallest, done = self.kernel, self.recipe.height, self.kernel.variable(0)
+        done = self.kernel.variable(0)
         for region in regions(self):
-            pixels, before = list_pixels(self, region), done.get()
             self.list_runs(region)
             if COLUMN_SUM in self.needs:
                 self.sum_columns()
-            # Strips differ in height by one at most, so none is left ragged and slow.
-            strips = kernel.let((pixels + (tallest - 1)) // tallest)
-            height = kernel.let((pixels.cast(U32) // strips.cast(U32)).cast(S64))
-            taller = kernel.let(pixels - height * strips)
-            with kernel.loop(0, strips, never_empty=True) as strip:
-                top = kernel.let(strip * height + lesser(strip, taller))
-                rows = kernel.let(where(strip < taller, height + 1, height))
-                self.multiply_strip(top, rows, kernel.let(before + top))
-            done.set(before + pixels)
+            self.multiply_region(region, done)
+
+    def multiply_region(self, region: Sequence[Zone], done: Variable) -> None:
+        """`done` counts the block's pixels."""
+        kernel, tallest = self.kernel, self.recipe.height
+        pixels, before = list_pixels(self, region), done.get()
+        done.set(before + pixels)
+        # Strips differ in height by one at most, so none is left ragged and slow.
+        strips = kernel.let((pixels + (tallest - 1)) // tallest)
+        height = kernel.let((pixels.cast(U32) // strips.cast(U32)).cast(S64))
+        taller = kernel.let(pixels - height * strips)
+        with kernel.loop(0, strips, never_empty=True) as number:
+            top = kernel.let(number * height + lesser(number, taller))
+            rows = kernel.let(where(number < taller, height + 1, height))
+            strip = Strip(
+                rows,
+                kernel.let(before + top),
+                lambda row: kernel.load(self.area("indices", top + row, S64), S64),
+            )
+            if ROW_SUM in self.needs:
+                self.sum_rows(top, rows)
+            for count in range(tallest, 0, -1):
+                with kernel.when(rows == count):
+                    starts = [self.row_start(top + row) for row in range(count)]
+                    self.pass_over_block(strip, functools.partial(self.multiply, starts))
+            self.finish_strip(strip)
 
     def source_step(self, number: int) -> Expr:
         """From one tap to the next that meets the source."""
@@ -133,13 +164,12 @@ class Strips(Blocks):
                 outer.source + count * self.source_step(number),
                 outer.weights + tap * argument(("weights_tap", number)),
                 outer.depth + tap * argument(("depth_tap", number)),
-                outer.is_new if is_last else count + argument(("stride", number)) >= zone.taps,
             )
             yield from [found] if is_last else self.taps(region[1:], found)
 
     def list_runs(self, region: Sequence[Zone]) -> None:
         kernel, entry = self.kernel, self.kernel.variable(self.area("runs", 0, S64))
-        for tap in self.taps(region, Tap(ZERO, self.argument("weights_start"), ZERO, ZERO == 0)):
+        for tap in self.taps(region, Tap(ZERO, self.argument("weights_start"), ZERO)):
             words = self.run(tap, self.taps_of_a_run(region[-1]))
             with kernel.when(words[2] > 0):
                 at = entry.get()
@@ -150,13 +180,13 @@ class Strips(Blocks):
         terms = math.prod((zone.taps for zone in region), start=self.argument("group_depth"))
         self.terms = kernel.let(where(self.chunk.first > 0, 0, terms))
 
-    def runs(self, words: int = 3) -> Iterator[list[Expr]]:
+    def runs(self) -> Iterator[list[Expr]]:
         kernel, first = self.kernel, self.area("runs", 0, S64)
         with kernel.when(first != self.runs_end):
             cursor = kernel.variable(first)
             with kernel.repeat() as loop:
                 entry = cursor.get()
-                yield [kernel.load(advance(entry, word, S64), S64) for word in range(words)]
+                yield [kernel.load(advance(entry, word, S64), S64) for word in range(RUN_WORDS)]
                 cursor.set(advance(entry, RUN_WORDS, S64))
                 loop.condition = advance(entry, RUN_WORDS, S64) != self.runs_end
 
@@ -198,50 +228,35 @@ class Strips(Blocks):
                 found[row].append(substitute(formula, own))
         return found
 
-    def index(self, pixel: Expr) -> Expr:
-        return self.kernel.load(self.area("indices", pixel, S64), S64)
-
-    def sums(self, top: Expr, slot: Expr, row: Expr | int, column: Expr) -> Expr:
+    def sums(self, strip: Strip, row: Expr | int, column: Expr) -> Expr:
         """Where a pixel's sums wait. With a single chunk, every strip uses the same few lines."""
         if self.layout.finishing:
-            return self.in_plane(self.index(top + row), column)
-        line = (slot + row if self.recipe.has_chunks else integer(row)) * self.argument("block")
+            return self.in_plane(strip.index_of(row), column)
+        line = (strip.slot + row if self.recipe.has_chunks else integer(row)) * self.argument(
+            "block"
+        )
         return self.area("sums", line + (column - self.block.first), self.dtype)
 
-    def multiply_strip(self, top: Expr, rows: Expr, slot: Expr) -> None:
-        kernel, layout, block = self.kernel, self.layout, self.block
-        last = self.chunk.stop >= self.argument("depth") if self.recipe.has_chunks else ZERO == 0
-        ragged = (
-            block.stop - (block.stop - block.first) % self.width if layout.is_short else block.first
-        )
-        if ROW_SUM in self.needs:
-            self.sum_rows(top, rows)
-        for height in range(self.recipe.height, 0, -1):
-            with kernel.when(rows == height):
-                starts = [self.row_start(top + row) for row in range(height)]
-                with kernel.loop(*block[1:], self.width, never_empty=True) as column:
-                    totals = self.completed(self.multiply(starts, column), column)
-                    self.deliver(totals, top, slot, column, last & (column < ragged))
-        if layout.finishing:
-            return
-        with kernel.when(last & (ragged < block.stop)), kernel.loop(0, rows) as row:
-            index = self.index(top + row)
-            for column, span in spans(
-                kernel, block.axis, ragged, block.stop, layout.epilogue_widths
-            ):
-                total = kernel.load(self.sums(top, slot, row, column), self.dtype, span.lanes)
-                self.finish(total, index, column, span.used)
+    def is_last_chunk(self) -> Expr:
+        return self.chunk.stop >= self.argument("depth") if self.recipe.has_chunks else ZERO == 0
 
-    def deliver(
-        self, totals: list[list[Expr]], top: Expr, slot: Expr, column: Expr, final: Expr
-    ) -> None:
+    def ragged(self) -> Expr:
+        """The first column that is not finished in registers."""
+        _, first, stop = self.block
+        return stop - (stop - first) % self.width if self.layout.is_short else first
+
+    def pass_over_block(self, strip: Strip, multiply: Callable[[Expr], list[list[Expr]]]) -> None:
+        with self.kernel.loop(*self.block[1:], self.width, never_empty=True) as column:
+            self.deliver(self.completed(multiply(column), column), strip, column)
+
+    def deliver(self, totals: list[list[Expr]], strip: Strip, column: Expr) -> None:
         """Add the earlier chunks' sums, then write the result or keep the sums for later."""
         kernel, lanes = self.kernel, self.lanes
         cells = [[kernel.variable(total, lanes) for total in line] for line in totals]
 
         def waiting() -> Iterator[tuple[Expr, Variable]]:
             for row, line in enumerate(cells):
-                start = self.sums(top, slot, row, column)
+                start = self.sums(strip, row, column)
                 for number, cell in enumerate(line):
                     yield advance(start, number * lanes, self.dtype), cell
 
@@ -249,27 +264,38 @@ class Strips(Blocks):
             with kernel.when(self.chunk.first > 0):
                 for address, cell in waiting():
                     cell.set(cell.get() + kernel.load(address, self.dtype, lanes))
-        with kernel.when(final if self.layout.is_short else ZERO != 0):
+        with contextlib.ExitStack() as branch:
             if self.layout.is_short:
-                self.finish_tile([[cell.get() for cell in line] for line in cells], top, column)
-        with kernel.otherwise():
+                with kernel.when(self.is_last_chunk() & (column < self.ragged())):
+                    self.finish_tile(
+                        [[cell.get() for cell in line] for line in cells], strip, column
+                    )
+                branch.enter_context(kernel.otherwise())
             for address, cell in waiting():
                 kernel.store(address, cell.get())
 
-    def finish_tile(self, totals: list[list[Expr]], top: Expr, column: Expr) -> None:
+    def finish_tile(self, totals: list[list[Expr]], strip: Strip, column: Expr) -> None:
         operands, span = self.operands, Span(self.axes.column, self.lanes)
         columns = [column + at for at in range(0, self.width, self.lanes)]
-        indices, result = (
-            [self.index(top + row) for row in range(len(totals))],
-            self.maths.writes[0],
-        )
-        # There are registers to spare for one vector's bias and scales, but not for all.
-        for at, sums in zip(columns, zip(*totals, strict=True), strict=True):
-            steady = operands.hoist(self.values, self.pixel(ZERO, at), [self.axes.result[-1]], span)
-            for index, total in zip(indices, sums, strict=True):
-                position = self.pixel(index, at)
-                if self.recipe.streams:
-                    address = operands.address(result.name, position)
-                    self.kernel.prefetch(advance(address, self.argument("result_ahead")), 1)
-                known = {**steady, self.maths.total: total}
-                operands.write(self.maths.writes, position, span, known)
+        steady = [
+            operands.hoist(self.values, self.pixel(ZERO, at), [self.axes.result[-1]], span)
+            for at in columns
+        ]
+        for row, line in enumerate(totals):
+            index = strip.index_of(row)
+            for at, known, total in zip(columns, steady, line, strict=True):
+                sums = {**known, self.maths.total: total}
+                operands.write(self.maths.writes, self.pixel(index, at), span, sums)
+
+    def finish_strip(self, strip: Strip) -> None:
+        if self.layout.finishing:
+            return
+        kernel, pending = self.kernel, self.block._replace(first=self.ragged())
+        with (
+            kernel.when(self.is_last_chunk() & (pending.first < pending.stop)),
+            kernel.loop(0, strip.rows, never_empty=True) as row,
+        ):
+            index = strip.index_of(row)
+            for column, span in spans(kernel, *pending, self.layout.epilogue_widths):
+                total = kernel.load(self.sums(strip, row, column), self.dtype, span.lanes)
+                self.finish(total, index, column, span.used)
