@@ -19,7 +19,7 @@ from tests.support.compare import (
 from tests.support.guarded import check_guarded
 from tests.support.layers import LAYERS, NUMBERS, WINOGRAD_LAYERS, Layer
 from tests.support.strategies import cases, thinned
-from tests.support.vision_strategies import convolutions, deconvolutions
+from tests.support.vision_strategies import convolutions, deconvolutions, winograd_convolutions
 
 STYLES = ["function", "class", "class"]
 FLOATS, BYTES = ["f32", "f32", "f64", "bf16", "f16"], ["u8", "s8"]
@@ -35,8 +35,9 @@ def turn(choices, number):
 
 
 def check_at_both_ends(call):
-    for at_end in [True, False] if ENGINE == "cpu" else [True]:
-        check_guarded(call, call.configuration, at_end)
+    """Returns the names of the kernels that ran."""
+    ends = [True, False] if ENGINE == "cpu" else [True]
+    return set().union(*(check_guarded(call, call.configuration, at_end) for at_end in ends))
 
 
 @cases(20, convolutions(["f32"], odds=0, styles=STYLES))
@@ -104,6 +105,7 @@ def test_layers_in_other_types(name, kind):
     check_at_both_ends(call)
 
 
+@on_the_cpu
 @pytest.mark.parametrize(
     ("name", "way"), thinned((name, way) for name in WINOGRAD_LAYERS for way in range(3))
 )
@@ -116,8 +118,14 @@ def test_winograd(name, way):
         configuration=turn(CONFIGURATIONS[:-1], way * (number + 4)),
         post_ops=RESIDUAL * (way == number),
     )
-    check_at_both_ends(call)
+    assert "winograd" in check_at_both_ends(call)
     check_on_any_threads(call)
+
+
+@on_the_cpu
+@cases(6, winograd_convolutions(odds=4, styles=STYLES))
+def test_winograd_with_types_and_attributes(call):
+    check(call)
 
 
 def test_permitting_winograd_leaves_integers_exact():

@@ -92,5 +92,5 @@ LAYERS = {
 WINOGRAD_LAYERS = {
     "whole_tiles": Layer((2, 64, 16, 16), 64, 3, padding=1, algorithm="auto"),
     "ragged": Layer((1, 37, 19, 30), 75, 3, padding=((0, 3), (2, -1)), algorithm="winograd"),
-    "deep": Layer((1, 520, 18, 17), 48, 3, algorithm="winograd"),
+    "deep": Layer((1, 520, 18, 22), 48, 3, algorithm="winograd"),
 }

@@ -158,6 +158,23 @@ def convolutions(draw, dtypes=USUAL_TYPES, odds=6, fills=("small",), **more):
 
 
 @composite
+def winograd_convolutions(draw, dtypes=ROW_TYPES, odds=6, fills=("normal",), **more):
+    """Layers that are large enough for the transforms to pay."""
+    groups, batch = pick(draw, [1, 1, 1, 2, 3]), pick(draw, [1, 2])
+    inputs = pick(draw, [64, 33, 48, 65, 96])
+    outputs = pick(draw, [64, 32, 48, 80] + [37, 70, 130] * (groups == 1))
+    sizes = [pick(draw, [16, 17, 18, 19, 23, 30], is_size=True) for _ in range(2)]
+    along = [Window(3, 1, 1, *(pick(draw, [1, 1, 0, 2, -1, 5]) for _ in range(2))) for _ in sizes]
+    shapes = (
+        (batch, groups * inputs, *sizes),
+        (groups * outputs, inputs, 3, 3),
+        (batch, groups * outputs, *map(Window.steps, along, sizes)),
+    )
+    keywords = _window_keywords(draw, along) | {"groups": groups, "algorithm": "auto"}
+    return _convolved(draw, "convolution", shapes, dtypes, odds, fills, keywords, more)
+
+
+@composite
 def deconvolutions(draw, dtypes=USUAL_TYPES, odds=6, fills=("small",), **more):
     groups, inputs, outputs = _groups(draw)
     batch, _, *sizes = image_shape(draw, groups * max(inputs, outputs), limit=3000)

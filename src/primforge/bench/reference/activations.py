@@ -72,6 +72,11 @@ def _tanh_distribution(x: Array) -> Any:
     return _logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
+def _swish(x: Estimate, alpha: float) -> Estimate:
+    # With alpha 0 the gate is a half everywhere, and so at infinity.
+    return _smoothly_gated(lambda each: _logistic(alpha * each) if alpha else np.float64(0.5), x)
+
+
 def _soft_relu(x: Estimate, alpha: float) -> Estimate:
     return _smooth(lambda each: np.logaddexp(0.0, alpha * each) / alpha, x.blurred(1)).flushed()
 
@@ -115,7 +120,7 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Estimate], tuple[float, ...]]] = {
     "soft_relu": (_soft_relu, (1.0,)),
     "sqrt": (lambda x: real(np.sqrt, x), ()),
     "square": (lambda x: closed(lambda each: each * each, x), ()),
-    "swish": (lambda x, alpha: _smoothly_gated(lambda each: _logistic(alpha * each), x), (1.0,)),
+    "swish": (_swish, (1.0,)),
     "tanh": (lambda x: _smooth(np.tanh, x), ()),
 }
 

@@ -43,7 +43,7 @@ def _normalized(
     eps: float,
     keywords: dict[str, Any],
 ) -> Expected:
-    given, attributes, dtype = begin(src, keywords, operands=[scale, shift])
+    given, attributes, dtype = begin(src, keywords, operands=[scale, shift, mean, variance])
     rows, axes = _populations(given, groups)
     centre, width = _moments(rows, axes, mean, variance)
     value = (rows - centre) / activate(width + float(eps), "sqrt").blurred(2)

@@ -236,7 +236,7 @@ def layer_norm(
     rms: bool = False,
     **keywords: Any,
 ) -> Expected:
-    given, attributes, dtype = begin(src, keywords, operands=[scale, shift])
+    given, attributes, dtype = begin(src, keywords, operands=[scale, shift, mean, variance])
     centred, _, width = _statistics(given.as_float(), mean, variance, rms)
     value = centred / activate(width + float(eps), "sqrt").blurred(2)
     if scale is not None:
