@@ -65,6 +65,8 @@ REDUCTION = _enum(
     """max min sum mul mean norm_lp_max norm_lp_sum norm_lp_power_p_max
     norm_lp_power_p_sum""",
 )
+POOLING = {"max": 0x1FF, "avg_include_padding": 0x2FF, "avg_exclude_padding": 0x3FF}
+_DIRECT = 1
 FPMATH = _enum(0, "strict bf16 f16 any tf32")
 ARGS = {"src": 1, "src1": 2, "dst": 17, "weights": 33, "bias": 41, "scale": 51, "shift": 52}
 _ARG_SCALES, _ARG_ZERO_POINTS, _ARG_POST_OP = 4096, 8192, 32768
@@ -539,3 +541,44 @@ def binary(
     return builder.build(
         "binary", attrs, _engine(), BINARY[kind], builder["src"], builder["src1"], builder["dst"]
     )
+
+
+def _window(src: Array, kernel: int, stride: int, padding: int) -> tuple[list[int], list[Any]]:
+    """The result's spatial sizes; then strides, dilations (0 is dense) and both paddings."""
+    sizes = [(size + 2 * padding - kernel) // stride + 1 for size in src.shape[2:]]
+    return sizes, [_dims([each] * len(sizes)) for each in (stride, 0, padding, padding)]
+
+
+def convolution(
+    src: Array,
+    weights: Array,
+    bias: Array,
+    *,
+    stride: int,
+    padding: int,
+    groups: int,
+    layout: str = "any",
+    **attrs: Unpack[Attributes],
+) -> Primitive:
+    """To f32, with a square kernel. `layout` is of the source and the result."""
+    sizes, window = _window(src, weights.shape[-1], stride, padding)
+    shape = (len(src), len(weights), *sizes)
+    if groups > 1:  # oneDNN gives the groups an axis of their own.
+        weights = weights.reshape(groups, -1, *weights.shape[1:])
+        attrs["scales"] = {
+            name: np.reshape(scale, (groups, -1, *np.shape(scale)[1:]))
+            for name, scale in attrs.get("scales", {}).items()
+        }
+    layouts = {"src": layout, "weights": "any", "dst": layout}
+    builder = _Builder(shape, np.float32, layouts, src=src, weights=weights, bias=bias)
+    tensors = [builder[name] for name in ("src", "weights", "bias", "dst")]
+    return builder.build(
+        "convolution_forward", attrs, _engine(), _INFERENCE, _DIRECT, *tensors, *window
+    )
+
+
+def pooling(src: Array, kind: str, kernel: int, stride: int, padding: int) -> Primitive:
+    sizes, (strides, *rest) = _window(src, kernel, stride, padding)
+    builder = _Builder((*src.shape[:2], *sizes), None, {"dst": "any"}, src=src)
+    head = _engine(), _INFERENCE, POOLING[kind], builder["src"], builder["dst"]
+    return builder.build("pooling_forward", {}, *head, strides, _dims([kernel] * len(sizes)), *rest)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from pathlib import Path
 from random import Random
 
 import other_shapes
+import window_problems as windows
 from problems import (
     Batched,
     Binary,
@@ -124,6 +126,13 @@ def _narrow(goal: Goal, shapes: Sequence[Problem], *types: str | int) -> Suite:
     return Suite(goal, listed, partial(other_shapes.narrow, *types))
 
 
+def _convolutions(
+    goal: Goal, shapes: Sequence[windows.Convolution], **changes: str | bool
+) -> Suite:
+    listed = [replace(each, **changes) for each in shapes]
+    return Suite(goal, listed, partial(windows.other_convolutions, **changes))
+
+
 SUITES = {
     "matmul": Suite(Goal(1.15, 0.85), _MATMUL, other_shapes.matmul),
     "reorder": Suite(Goal(1.5, 0.9), _REORDER, other_shapes.reorder),
@@ -133,4 +142,11 @@ SUITES = {
     "int8": _narrow(_INT8_GOAL, _MATMUL[:9], "u8", "s8", 0),
     "int4": _narrow(Goal(1.9, 0.85), _MATMUL[5:9] + _MATMUL[:2], "f32", "s4", 64),
     "sparse": Suite(Goal(1.5, 0.9), _SPARSE, other_shapes.sparse),
+    "conv": Suite(Goal(1.1, 0.85), windows.RESNET + windows.MOBILE, windows.other_convolutions),
+    "winograd": Suite(Goal(2.3, 1.7), windows.VGG, windows.other_winograd),
+    "conv-int8": _convolutions(_INT8_GOAL, windows.RESNET[1:11] + windows.MOBILE[1:4], source="u8"),
+    "conv-bf16": _convolutions(Goal(0.9, 0.6), windows.RESNET, source="bf16"),
+    "pooling": Suite(Goal(1.0, 0.85), windows.POOLING, windows.other_pooling),
 }
+if importlib.util.find_spec("torch"):
+    SUITES["conv-nchw"] = _convolutions(Goal(1.0, 0.0), windows.RESNET, plain=True)
