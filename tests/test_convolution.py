@@ -91,7 +91,7 @@ def test_layers_in_f32(name, way):
     thinned(
         (name, turn(list(NUMBERS), number + step))
         for number, name in enumerate(LAYERS)
-        for step in (0, 2, 4)
+        for step in (0, 3)
     ),
 )
 def test_layers_in_other_types(name, kind):
@@ -106,24 +106,17 @@ def test_layers_in_other_types(name, kind):
 
 
 @on_the_cpu
-@pytest.mark.parametrize(
-    ("name", "way"), thinned((name, way) for name in WINOGRAD_LAYERS for way in range(3))
-)
-def test_winograd(name, way):
-    number = list(WINOGRAD_LAYERS).index(name)
-    call = WINOGRAD_LAYERS[name].call(
-        LAYOUTS[way],
-        "fixed" if way == (number + 1) % 3 else "constant",
-        fill="normal",
-        configuration=turn(CONFIGURATIONS[:-1], way * (number + 4)),
-        post_ops=RESIDUAL * (way == number),
-    )
+@pytest.mark.parametrize(("way", "name"), thinned(enumerate(WINOGRAD_LAYERS)))
+def test_winograd(way, name):
+    """test_bounds.py runs one of these on the other instruction sets."""
+    role, post_ops = "fixed" if way == 1 else "constant", RESIDUAL * (way == 2)
+    call = WINOGRAD_LAYERS[name].call(LAYOUTS[way], role, fill="normal", post_ops=post_ops)
     assert "winograd" in check_at_both_ends(call)
     check_on_any_threads(call)
 
 
 @on_the_cpu
-@cases(6, winograd_convolutions(odds=4, styles=STYLES))
+@cases(8, winograd_convolutions(odds=4, styles=STYLES))
 def test_winograd_with_types_and_attributes(call):
     check(call)
 

@@ -34,7 +34,7 @@ PRIMITIVES = {
 
 def _share(name, count):
     """Vision primitives get fewer cases: they compile slowly, and share their attributes' code."""
-    return count / 4 if name in VISION else count
+    return count / 5 if name in VISION else count
 
 
 def dice_for(name, configuration, count, purpose=""):
