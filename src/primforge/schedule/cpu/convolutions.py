@@ -78,7 +78,7 @@ def _in_integers(stage: WindowProduct, by_lane: bool, cpu: Capabilities) -> _Nar
 
 def narrowed(stage: WindowProduct, cpu: Capabilities) -> _Narrowed:
     maths, sizes = stage.maths, Sizes.of(stage)
-    by_lane = bool(tiling_of(sizes.groups, sizes.columns, sizes.depth, S32, cpu).lane_groups)
+    by_lane = bool(tiling_of(sizes.groups, sizes.columns, sizes.depth, S32, None, cpu).lane_groups)
     if maths.sides is None:
         return _Narrowed(stage)
     if not maths.total.dtype.is_float:
@@ -119,10 +119,10 @@ def _needs_staging(stage: WindowProduct, tiling: Tiling, dot: DotProduct | None)
     dtype = stored(stage, left).dtype
     if not has_plain_channels(stage):
         return True
-    if tiling.lane_groups:
-        return sizes.groups * sizes.columns % tiling.width != 0
-    if dot:
-        return dtype is not dot.left or sizes.depth % dot.steps != 0
+    if dot and tiling.steps > 1 and (dtype is not dot.left or sizes.depth % dot.steps):
+        return True
+    if tiling.lane_groups or dot:
+        return bool(tiling.lane_groups) and sizes.groups * sizes.columns % tiling.width != 0
     return left.operation != "operand" or dtype is not left.dtype
 
 
@@ -178,7 +178,7 @@ class _Fitting:
         stage, dot, _, *zeros = self.narrow
         self.sizes = sizes = Sizes.of(stage)
         self.summed = dot.total if dot else stage.maths.total.dtype
-        self.tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, self.summed, cpu)
+        self.tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, self.summed, dot, cpu)
         self.by_lane, is_staged = (
             bool(self.tiling.lane_groups),
             _needs_staging(stage, self.tiling, dot),
@@ -190,7 +190,7 @@ class _Fitting:
             [each.attribute for each in zeros if each is not None],
         )
         self.planes = Planes(self.stage, dot, is_staged, self.tiling.width, cpu, names)
-        self.steps = dot.steps if dot and not self.by_lane else 1
+        self.steps = self.tiling.steps
         self.padded, self.taps = round_up(sizes.depth, self.steps), most_taps(stage)
         self.depth = self.padded * math.prod(sizes.taps)
         self.columns = sizes.columns * (sizes.groups if self.by_lane else 1)
@@ -206,7 +206,12 @@ class _Fitting:
         )
 
     def recipe(self, blocks: BlockRecipe) -> WindowRecipe:
-        stage, cpu, dot, (vectors, _, groups) = self.stage, self.cpu, self.narrow.dot, self.tiling
+        stage, cpu, dot, (vectors, _, groups, _) = (
+            self.stage,
+            self.cpu,
+            self.narrow.dot,
+            self.tiling,
+        )
         is_fused = dot.accumulates if dot else self.summed.is_float and stage.kind != "max"
         height = tile_height(vectors, cpu, is_fused)
         if self.tiling.pairs:
@@ -257,7 +262,8 @@ class _Fitting:
     def areas(self, recipe: WindowRecipe, block: Block, panels: int) -> dict[str, int]:
         """In bytes. `panels` are the columns that a strip passes over."""
         runs = math.prod(self.taps[:-1] if self.by_lane or self.joins_taps() else self.taps)
-        waiting = block.pixels if recipe.has_chunks else recipe.height
+        tallest = max(recipe.height, recipe.sliding.heights[0] if recipe.sliding else 0)
+        waiting = block.pixels if recipe.has_chunks else tallest
         return {
             **dict.fromkeys(("offsets", "indices"), S64.bytes_for(block.pixels + TABLE_MARGIN)),
             "runs": S64.bytes_for(RUN_WORDS * runs),
@@ -276,6 +282,27 @@ class _Fitting:
         turn = self.tiling.width * self.steps * recipe.unroll * self.weight_bytes
         return min(math.ceil(turn / max(0.75 * strips, 1)), CACHE_LINE)
 
+    def ahead(self) -> int:
+        """How many bytes in advance a sliding window asks for its source and its result."""
+        tensors = (
+            stored(self.stage, self.stage.maths.left),
+            self.stage.accesses[self.planes.names[0]],
+        )
+        size = sum(each.dtype.bytes_for(each.layout.span()[1]) for each in tensors)
+        return _PREFETCH_BYTES * (size > _BEYOND_THE_CACHES and not self.planes.is_staged)
+
+    def panels(self, block: Block) -> int:
+        """The columns that a strip passes over, before the next strip has its turn."""
+        width, lines = self.tiling.width, math.prod(self.taps[:-1])
+        if not self.by_lane:
+            return even_block(block.columns, self.longest * width // max(self.depth, 1), width)
+        # What neighbouring lines of the result share should stay in the first cache.
+        shared = self.planes.staged_type.bytes_for(lines * self.planes.reach(block)[-1])
+        most = self.cpu.level1_bytes * 3 // 4 // max(shared + self.depth * self.weight_bytes, 1)
+        overlaps = lines > math.prod(each.stride for each in self.stage.windows[:-1])
+        is_better = most >= width and overlaps and not self.ahead()
+        return even_block(block.columns, most, width) if is_better else block.columns
+
     def launch(self) -> Launch:
         stage, sizes, planes, dot = self.stage, self.sizes, self.planes, self.narrow.dot
         width, several = self.tiling.width, sizes.groups > 1 and not self.by_lane
@@ -286,17 +313,15 @@ class _Fitting:
         work *= (1 if dot or self.summed.is_float else 3) * ceiling(self.tiling.lanes, self.columns)
         time = nanoseconds(stage, work, self.cpu)
         block = _block(planes, self.tiling, recipe.has_chunks, wanted_tasks(time, self.cpu))
-        panels, line = block.columns, block.columns * sizes.depth // sizes.columns
-        if not self.by_lane:
-            panels = even_block(panels, self.longest * width // max(self.depth, 1), width)
-            line = self.padded
+        panels = self.panels(block)
+        line = block.columns * sizes.depth // sizes.columns if self.by_lane else self.padded
         arguments, areas = description.arguments, self.areas(recipe, block, panels)
         tasks, scratch_bytes = planes.lay_out(arguments, block, self.columns, line, areas)
-        arguments |= self.weights.arguments | {"prefetch_pace": self.prefetch_pace(recipe, block)}
+        arguments |= self.weights.arguments | {
+            "prefetch_pace": self.prefetch_pace(recipe, block),
+            "ahead": self.ahead(),
+        }
         arguments |= {"block": panels, "chunk": self.chunk, "joins_taps": self.joins_taps()}
-        source = stored(stage, stage.maths.left)
-        is_far = source.dtype.bytes_for(source.layout.span()[1]) > _BEYOND_THE_CACHES
-        arguments["source_ahead"] = _PREFETCH_BYTES * (is_far and not planes.is_staged)
         detail = (
             f"tiles of {recipe.height} x {width}{f' by {dot.instruction}' if dot else ''}, blocks "
             f"of {(block.images, *block.spatial)} pixels x {block.columns}, "

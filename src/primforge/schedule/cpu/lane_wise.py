@@ -10,12 +10,22 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from primforge.core.dtypes import U32
+from primforge.core.dtypes import U32, DType
 from primforge.ir.capabilities import Capabilities
-from primforge.ir.expr import Expr, constant, where
-from primforge.ir.kernel import Kernel, Variable, advance, integer, lane_numbers, opaque, shuffle
+from primforge.ir.expr import Expr, where
+from primforge.ir.kernel import (
+    Kernel,
+    Variable,
+    advance,
+    integer,
+    lane_numbers,
+    opaque,
+    reinterpret,
+    shuffle,
+)
 from primforge.ir.stage import ReduceKind
-from primforge.schedule.cpu.narrowing import operand_type
+from primforge.maths.conversions import storage_type
+from primforge.schedule.cpu.narrowing import ones, operand_type
 from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO
 from primforge.schedule.cpu.window_regions import Line, Zone, lines_of
 from primforge.schedule.cpu.window_strips import Sliding, Strip, Strips, Tap, WindowRecipe
@@ -30,7 +40,8 @@ class _Generator(Strips):
     def __init__(self, recipe: WindowRecipe, cpu: Capabilities) -> None:
         super().__init__("lane_wise_window", recipe, cpu)
         self.depth, self.results = recipe.lane_groups or (1, 1)
-        self.pairs = self.depth == self.results > 1
+        self.steps = self.dot.steps if self.dot and self.depth % self.dot.steps == 0 else 1
+        self.pairs = self.depth == self.results > self.steps == 1
         self.kind: ReduceKind = "sum" if recipe.kind == "mean" else recipe.kind
         self.word = U32 if self.dot else self.summed
 
@@ -44,14 +55,17 @@ class _Generator(Strips):
         return self.origin[0]
 
     def as_word(self, value: Expr) -> Expr:
-        """A lone number in its lane, with zeros for the instruction's other steps."""
-        return value.cast(operand_type(self.dot)).cast(U32) if self.dot else value
+        """With too few channels for the instruction's steps, a number has its lane to itself."""
+        if self.dot is None:
+            return value
+        numbers = value.cast(operand_type(self.dot))
+        return numbers.cast(U32) if self.steps == 1 else reinterpret(numbers, U32)
 
     def stored_weights(self, line: Expr, offset: int) -> Expr:
         if self.weights is None:
             return self.maths.right
         address = advance(line, offset, self.weights_type)
-        loaded = self.kernel.load(address, self.weights_type, self.lanes)
+        loaded = self.kernel.load(address, self.weights_type, self.lanes * self.steps)
         return self.as_word(self.number(self.maths.right, self.weights, loaded))
 
     def paired_panel(self, column: Expr) -> Expr:
@@ -81,12 +95,14 @@ class _Generator(Strips):
         self, starts: Sequence[Expr | None], offset: Expr, step: int, row: int, number: int = 0
     ) -> Expr:
         if (start := starts[row]) is None:
-            return constant(1, U32)
+            return ones(self.steps)
         count, stored = self.lanes * self.depth // self.results, self.source_type
         address = advance(advance(start, offset, stored), number * count, stored)
         loaded = self.kernel.load(address, stored, count)
         value = self.as_word(self.number(self.maths.left, self.source, loaded))
-        picks = [lane // self.results * self.depth + step for lane in range(self.lanes)]
+        picks = [
+            (lane // self.results * self.depth + step) // self.steps for lane in range(self.lanes)
+        ]
         return value if self.pairs else shuffle(value, value, picks)
 
     def step(self, tile: Tile, starts: Sequence[Expr | None], offset: Expr, line: Expr) -> None:
@@ -97,11 +113,11 @@ class _Generator(Strips):
                 lambda at: kernel.load(advance(line, at * lanes, self.word), self.word, lanes),
             )
             return
-        for step in range(self.depth):
+        for step in range(0, self.depth, self.steps):
             lines = advance(line, step * self.width, self.weights_type)
             tile.step_by_lane(
                 functools.partial(self.left, starts, offset, step),
-                lambda at, lines=lines: self.stored_weights(lines, at * lanes),  # type: ignore[misc]
+                lambda at, lines=lines: self.stored_weights(lines, at * lanes * self.steps),  # type: ignore[misc]
             )
 
     def multiply(self, starts: Sequence[Expr | None], column: Expr) -> list[list[Expr]]:
@@ -163,13 +179,21 @@ class _Generator(Strips):
             position.set(top + rows)
             loop.condition = top + rows < line.length
 
-    def prefetch(self, start: Expr, pixels: int) -> None:
-        """It pays only for a source that lies in no cache, which is known at run time."""
-        kernel, last, ahead = self.kernel, self.layout.rank - 1, self.argument("source_ahead")
+    def prefetch(self, start: Expr, step: Expr, pixels: int, dtype: DType) -> None:
+        """It pays only for tensors that lie in no cache, which is known at run time."""
+        kernel, ahead = self.kernel, self.argument("ahead")
         with kernel.when(ahead != 0), kernel.loop(0, pixels, never_empty=True, is_short=True) as at:
-            pixel = advance(advance(start, ahead), at * self.source_step(last), self.source_type)
-            for offset in range(0, self.source_type.bytes_for(self.width), CACHE_LINE):
+            pixel = advance(advance(start, ahead), at * step, dtype)
+            for offset in range(0, dtype.bytes_for(self.width), CACHE_LINE):
                 kernel.prefetch(advance(pixel, offset), 1)
+
+    def finish_tile(self, totals: list[list[Expr]], strip: Strip, column: Expr) -> None:
+        name, axis = self.maths.writes[0].name, self.axes.result[-1]
+        if self.recipe.sliding:
+            start = self.operands.address(name, self.pixel(strip.index_of(0), column))
+            stored = storage_type(self.operands.patterns[name].dtype)
+            self.prefetch(start, self.stride(name, axis), len(totals), stored)
+        super().finish_tile(totals, strip, column)
 
     def slide(self, offset: Expr, height: int, column: Expr) -> list[list[Expr]]:
         """Each pixel of the source is loaded once. Pooling first reduces down, and then across."""
@@ -183,7 +207,8 @@ class _Generator(Strips):
         together = 2 if rows * vectors + 2 * taps + 2 <= self.cpu.registers else 1
         together = together if self.weights else vectors
         for source, weights, _ in self.runs():
-            self.prefetch(advance(corner, source, self.source_type), height * stride)
+            start = advance(corner, source, self.source_type)
+            self.prefetch(start, self.source_step(last), height * stride, self.source_type)
             lines = [
                 advance(
                     panel, weights + self.argument(("weights_tap", last)) * tap, self.weights_type
@@ -196,7 +221,7 @@ class _Generator(Strips):
                     {at: self.stored_weights(line, at * self.lanes) for at in numbers}
                     for line in lines
                 ]
-                pixel = advance(corner, source, self.source_type)
+                pixel = start
                 for place in range(reach):
                     users = [(row, place - row * stride) for row in range(height)]
                     users = [(row, tap) for row, tap in users if 0 <= tap < taps]

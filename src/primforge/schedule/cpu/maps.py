@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from primforge.core.dtypes import INDEX
 from primforge.ir.capabilities import Capabilities
-from primforge.ir.expr import Expr, walk
-from primforge.ir.kernel import Kernel, broadcast, join, shuffle
+from primforge.ir.expr import Expr
+from primforge.ir.kernel import Kernel, broadcast
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import Write, loads_in, operand_names
-from primforge.maths.conversions import storage_type
 from primforge.schedule.blocks import ceiling, even_block, round_up
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.costs import fold_nanoseconds, vector_widths
@@ -75,20 +74,13 @@ def _sweep_channels(
     operands: Operands, recipe: MapRecipe, position: Sequence[Expr], columns: Range
 ) -> None:
     kernel, count, values = operands.kernel, recipe.channels, [each.value for each in recipe.writes]
-    leaves = [each for each in walk(values) if each.operation == "operand"]
     rows = [moved(position, columns.axis - 1, ZERO + channel) for channel in range(count)]
     steady = [operands.hoist(values, row, [columns.axis]) for row in rows]
     for column, span in spans(kernel, *columns, recipe.widths):
         places = [moved(row, columns.axis, column) for row in rows]
-        known = [dict(each) for each in steady]
         whole = recipe.interleaved if span.used is None else ()
-        for leaf in leaves:
-            if (name := leaf.attribute) in whole:
-                stored = storage_type(operands.patterns[name].dtype)
-                mixed = kernel.load(operands.address(name, places[0]), stored, count * span.lanes)
-                for channel, each in enumerate(known):
-                    picked = shuffle(mixed, mixed, range(channel, mixed.lanes, count))
-                    each[leaf] = operands.decode(name, picked)
+        loaded = sweeps.deinterleaved(operands, values, whole, places[0], span, count)
+        known = [{**one, **other} for one, other in zip(steady, loaded, strict=True)]
         results = [
             operands.evaluate(values, place, span, each)
             for place, each in zip(places, known, strict=True)
@@ -96,9 +88,7 @@ def _sweep_channels(
         for number, (name, _) in enumerate(recipe.writes):
             encoded = [broadcast(operands.encode(name, row[number]), span.lanes) for row in results]
             if name in whole:
-                planes = join(encoded)
-                order = [at % count * span.lanes + at // count for at in range(planes.lanes)]
-                kernel.store(operands.address(name, places[0]), shuffle(planes, planes, order))
+                kernel.store(operands.address(name, places[0]), sweeps.interleaved(encoded))
             else:
                 for place, value in zip(places, encoded, strict=True):
                     operands.store(name, place, value, span)

@@ -6,12 +6,12 @@ the packing of a product's operands and its epilogue are all one of these.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from primforge.core.dtypes import INDEX
 from primforge.ir.expr import Expr, lesser, walk
-from primforge.ir.kernel import join
+from primforge.ir.kernel import join, shuffle
 from primforge.maths.conversions import storage_type
 from primforge.schedule.cpu.operands import Operands
 from primforge.schedule.cpu.vectors import Span, spans, transpose_groups
@@ -47,6 +47,33 @@ def along_rows(
         known = operands.hoist(values, position, [columns.axis])
         for column, span in spans(kernel, *columns, widths):
             yield Visit(moved(position, columns.axis, column), span, known)
+
+
+def deinterleaved(
+    operands: Operands,
+    values: Sequence[Expr],
+    names: Collection[str],
+    position: Position,
+    span: Span,
+    channels: int,
+) -> list[dict[Expr, Expr]]:
+    """For each channel, the operands that hold all side by side. A tail is left to be gathered."""
+    known: list[dict[Expr, Expr]] = [{} for _ in range(channels)]
+    for leaf in walk(values) if span.used is None else ():
+        if leaf.operation == "operand" and (name := leaf.attribute) in names:
+            stored = storage_type(operands.patterns[name].dtype)
+            address = operands.address(name, position)
+            mixed = operands.kernel.load(address, stored, channels * span.lanes)
+            for channel, each in enumerate(known):
+                picked = shuffle(mixed, mixed, range(channel, mixed.lanes, channels))
+                each[leaf] = operands.decode(name, picked)
+    return known
+
+
+def interleaved(planes: Sequence[Expr]) -> Expr:
+    """Lane 0 of each, then lane 1 and so on."""
+    count, lanes, joined = len(planes), planes[0].lanes, join(planes)
+    return shuffle(joined, joined, [at % count * lanes + at // count for at in range(joined.lanes)])
 
 
 def lies_across(pattern: Pattern, row_axis: int, column_axis: int) -> bool:

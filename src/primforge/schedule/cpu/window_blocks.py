@@ -13,15 +13,16 @@ from typing import NamedTuple
 from primforge.core.dtypes import POINTER, S64, U32, U64, DType
 from primforge.ir.capabilities import Capabilities, DotProduct
 from primforge.ir.expr import Expr, constant, greater, lesser, substitute, walk
-from primforge.ir.kernel import Kernel, advance, integer
+from primforge.ir.kernel import Kernel, advance, broadcast, integer
 from primforge.ir.stage import ContractionMaths, WindowAxes, operand, operand_names
 from primforge.maths.conversions import storage_type
+from primforge.schedule.blocks import round_up
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.narrowing import as_operand
 from primforge.schedule.cpu.operands import Operands
 from primforge.schedule.cpu.sweeps import Range
-from primforge.schedule.cpu.vectors import ZERO, Span, block_range, tasks
-from primforge.schedule.operands import Position, moved
+from primforge.schedule.cpu.vectors import ZERO, Span, block_range, spans, tasks
+from primforge.schedule.operands import Known, Position, moved
 from primforge.schedule.patterns import Pattern
 
 STAGED, SUMS = "staged", "sums"
@@ -35,6 +36,10 @@ class Sweep(NamedTuple):
     """The axis of the vectors."""
     transposes: bool
     widths: tuple[int, ...]
+    channels: int = 0
+    """If not 0, they are so few that each has its own code, and vectors run along the pixels."""
+    interleaved: tuple[str, ...] = ()
+    """The operands in which those channels lie side by side, with no gap between pixels."""
 
 
 class BlockRecipe(NamedTuple):
@@ -181,16 +186,38 @@ class Blocks:
         self._place(STAGED, [*outer, inner, channels])
         with kernel.when((inner.first < inner.stop) & (first < stop)):
             for line in self._lines(outer):
+                if sweep.channels:
+                    self._stage_few(sweep, line, inner, steps)
+                    continue
                 if steps > 1:
                     last_word = moved(line, channels.axis, first + (stop - first & -steps))
                     with kernel.when(stop - first & steps - 1 != 0), kernel.loop(*inner[1:]) as at:
                         address = operands.address(STAGED, moved(last_word, inner.axis, at))
                         kernel.store(address, constant(0, U32))
                 for position, span, known in self._sweep(sweep, [left], line, inner, channels):
-                    (value,) = operands.evaluate([left], position, span, known)
-                    if self.dot:
-                        value = as_operand(value, self.dot, self.maths.may_round)
-                    operands.store(STAGED, position, value, span)
+                    operands.store(STAGED, position, self._staged(position, span, known), span)
+
+    def _staged(self, position: Position, span: Span, known: Known) -> Expr:
+        (value,) = self.operands.evaluate([self.maths.left], position, span, known)
+        value = as_operand(value, self.dot, self.maths.may_round) if self.dot else value
+        return broadcast(value, span.lanes)
+
+    def _stage_few(self, sweep: Sweep, line: Position, pixels: Range, steps: int) -> None:
+        kernel, operands, count = self.kernel, self.operands, sweep.channels
+        padded = round_up(count, steps)
+        for at, span in spans(kernel, *pixels, sweep.widths):
+            first = moved(line, pixels.axis, at)
+            known = sweeps.deinterleaved(
+                operands, [self.maths.left], sweep.interleaved, first, span, count
+            )
+            planes = [
+                self._staged(moved(first, self.axes.channel, ZERO + channel), span, each)
+                for channel, each in enumerate(known)
+            ]
+            planes += [broadcast(constant(0, planes[0].dtype), span.lanes)] * (padded - count)
+            mixed = sweeps.interleaved(planes)
+            # A tail is stored whole: the next line, or the plane's margin, has room.
+            kernel.store(operands.address(STAGED, first), mixed)
 
     def stride(self, name: str, axis: int) -> Expr:
         return integer(self.operands.stride(name, axis))

@@ -24,6 +24,7 @@ from primforge.schedule.windows import Sizes, loops_of, stored, window_arguments
 
 _SHORT_EPILOGUE = 12
 _WIDEST_STAGED_BLOCK = 128
+_FEW_CHANNELS, _FEW_LANES = 4, 16
 
 
 class Block(NamedTuple):
@@ -67,6 +68,9 @@ class Planes:
         self.values = [write.value for write in stage.maths.writes]
         self.finished = {write.name for write in stage.maths.writes}
         self.finished.update(name for value in self.values for name in operand_names(value))
+        self.has_few_channels = (
+            stage.groups == 1 and 0 < self.sizes.depth <= _FEW_CHANNELS and self.sizes.columns > 1
+        )
         self.staged_type = operand_type(dot) if dot else stage.maths.total.dtype
         across, along = (self.loops[axis] for axis in (self.axes.column, self.axes.result[-1]))
         self.lies_across = along.steps[0] == 1 and along.extent > 1 and across.steps[0] != 1
@@ -166,6 +170,17 @@ class Planes:
         transposes = bool(across) and self.loops[rows].extent >= sweeps.transpose_height(across)
         return Sweep(along, transposes, (lanes,))
 
+    def _few_channels(self, read: Sequence[Pattern]) -> Sweep:
+        along, across = (self.loops[axis] for axis in (self.axes.source[-1], self.axes.channel))
+        interleaved = tuple(
+            name
+            for name, dtype, *_ in read
+            if dtype.storage_bits >= 8
+            and across.steps[self.names.index(name)] == 1
+            and along.steps[self.names.index(name)] == across.extent
+        )
+        return Sweep(self.axes.source[-1], False, (_FEW_LANES,), across.extent, interleaved)
+
     def describe(self, columns: int, channels: int) -> tuple[BlockRecipe, Description]:
         """The tasks' columns and channels start at multiples of these, beyond those of `width`."""
         stage, axes, cpu, dtype = self.stage, self.axes, self.cpu, self.stage.maths.total.dtype
@@ -181,7 +196,8 @@ class Planes:
         staging = finishing = None
         if self.is_staged:
             count = min(lanes, max(4, power_of_two(stage.shape[axes.channel])))
-            staging = self._sweep(read, axes.source[-1], axes.channel, count)
+            staging = self._few_channels(read) if self.has_few_channels else None
+            staging = staging or self._sweep(read, axes.source[-1], axes.channel, count)
         if self.lies_across:
             finishing = self._sweep([*epilogue, sums], axes.column, axes.result[-1], lanes)
         elif not self.flat:
@@ -227,7 +243,7 @@ class Planes:
         strides("pixels", axes.result, self.sizes.result, 1)
         if self.is_staged:
             count = strides(STAGED, axes.source, self.reach(block), staged_line)
-            sizes[STAGED] = self.staged_type.bytes_for(count)
+            sizes[STAGED] = self.staged_type.bytes_for(count + _FEW_CHANNELS * _FEW_LANES)
         if not self.flat:
             # A line more than a power of two keeps a transpose out of a single cache set.
             count = strides(SUMS, axes.result, block.spatial, block.columns + 16)

@@ -38,6 +38,8 @@ class Tiling(NamedTuple):
     lanes: int
     lane_groups: tuple[int, int] | None
     """The channels of a group in the source and in the result, if each lane reads its own."""
+    steps: int
+    """Of the depth, in one multiplication."""
 
     @property
     def width(self) -> int:
@@ -46,10 +48,13 @@ class Tiling(NamedTuple):
     @property
     def pairs(self) -> bool:
         """Whether a vector of the result needs a sum for each channel of a group."""
-        return self.lane_groups is not None and self.lane_groups[0] == self.lane_groups[1] > 1
+        depth, columns = self.lane_groups or (1, 1)
+        return depth == columns > self.steps == 1
 
 
-def tiling_of(groups: int, columns: int, depth: int, summed: DType, cpu: Capabilities) -> Tiling:
+def tiling_of(
+    groups: int, columns: int, depth: int, summed: DType, dot: DotProduct | None, cpu: Capabilities
+) -> Tiling:
     """`columns` and `depth` are those of one group."""
     lanes, widths = cpu.lanes(summed), range(cpu.registers // 8, 0, -1)
     is_small = 0 < depth <= columns < max(lanes, 2) and (columns * depth).bit_count() == 1
@@ -58,7 +63,8 @@ def tiling_of(groups: int, columns: int, depth: int, summed: DType, cpu: Capabil
     vectors = tile_vectors(whole, summed, cpu)
     if groups > 1 and whole % lanes == 0:
         vectors = next(each for each in widths if whole // lanes % each == 0)
-    tiling = Tiling(vectors, lanes, (depth, columns) if by_lane else None)
+    steps = dot.steps if dot and not (by_lane and (depth % dot.steps or dot.left.is_float)) else 1
+    tiling = Tiling(vectors, lanes, (depth, columns) if by_lane else None, steps)
     return tiling._replace(vectors=1) if tiling.pairs else tiling
 
 
@@ -66,11 +72,11 @@ def panel_arrangement(
     shape: tuple[int, ...], role: Packable, dtype: DType, cpu: Capabilities
 ) -> Arrangement:
     columns, depth = shape[role.columns] // role.groups, shape[role.depth[-1]]
-    tiling = tiling_of(role.groups, columns, depth, role.accumulator, cpu)
     dot = integer_instruction(role.source, dtype, cpu) if role.accumulator is S32 else None
     if role.accumulator is F32 and dtype is BF16 and role.source is BF16:
         dot = bfloat_instruction(cpu)
-    word = ((role.depth[-1], dot.steps),) if dot and not tiling.lane_groups else ()
+    tiling = tiling_of(role.groups, columns, depth, role.accumulator, dot, cpu)
+    word = ((role.depth[-1], tiling.steps),) * (tiling.steps > 1)
     return Arrangement((role.columns, *role.depth), ((role.columns, tiling.width), *word))
 
 
@@ -170,7 +176,7 @@ def weights_in_panels(
     stage: WindowProduct, tiling: Tiling, dot: DotProduct | None, schedule: Schedule
 ) -> Weights:
     axes, sizes, width = stage.axes, Sizes.of(stage), tiling.width
-    steps = dot.steps if dot and not tiling.lane_groups else 1
+    steps = tiling.steps
     padded = round_up(sizes.depth, steps)
     arguments: dict[Hashable, Address | int] = {
         "padded_depth": padded,

@@ -350,7 +350,7 @@ def winograd(
     if declined := _declined(stage, cpu):
         return declined
     sizes = Sizes.of(stage)
-    tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, F32, cpu)
+    tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, F32, None, cpu)
     stage, packing, _, _, weights = weights_in_panels(stage, tiling, None, schedule)
     is_staged = not has_plain_channels(stage) or sizes.depth % tiling.lanes != 0
     planes, several = Planes(stage, None, is_staged, tiling.width, cpu), sizes.groups > 1

@@ -75,10 +75,10 @@ class TiledProduct:
     def lies_along_depth(self, vectors: Vectors) -> bool:
         return vectors.axis == self.depth_axis
 
-    def locate(self, part: int, position: Position) -> tuple[Position, Expr | None]:
+    def locate(self, side: int, position: Position) -> tuple[Position, Expr | None]:
         """The operands' own position and, if only some have an element, whether this one does.
 
-        The `part` is the rows' axis for the left side, the columns' for the right, or the depth's
+        The `side` is the rows' axis for the left side, the columns' for the right, or the depth's
         for the result.
         """
         return position, None
@@ -130,12 +130,15 @@ class TiledProduct:
             scalars = [part(each, lane, 1) for each in rows for lane in range(self.lanes)]
             tile.step(scalars.__getitem__, columns.__getitem__)
 
+    def place(self, axis: int, number: Expr) -> Expr:
+        """Of the thread's `number`th row or column."""
+        within = (number & -self.lanes) * self.recipe.side + (number & self.lanes - 1)
+        return self.corner[axis] + self.first[axis] + within
+
     def finish_row(self, number: Expr | int, totals: list[Expr]) -> None:
         """The thread's `number`th row."""
         maths, vectors, visits = self.recipe.maths, self.recipe.result, []
-        number = lift(number, self.kernel.index)
-        within = (number & -self.lanes) * self.recipe.side + (number & self.lanes - 1)
-        row = self.corner[self.row_axis] + self.first[self.row_axis] + within
+        row = self.place(self.row_axis, lift(number, self.kernel.index))
         for at, total in zip(self.parts, totals, strict=True):
             for lane in range(0, self.lanes, vectors.lanes):
                 column = self.corner[self.column_axis] + self.first[self.column_axis] + (at + lane)

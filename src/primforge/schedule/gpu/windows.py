@@ -7,12 +7,15 @@ only as the slices that a group fetches, in which a tap that misses the source i
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import operator
 from typing import Literal, NamedTuple
 
+from primforge.core.dtypes import BOOLEAN
 from primforge.ir.capabilities import GpuCapabilities
-from primforge.ir.expr import Expr, greater, lesser, lift, where
-from primforge.ir.kernel import GroupKernel
+from primforge.ir.expr import Expr, constant, greater, lesser, lift
+from primforge.ir.kernel import GroupKernel, part
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import (
     ContractionMaths,
@@ -39,6 +42,15 @@ class Geometry(NamedTuple):
     is_spaced: bool
     is_dilated: bool
     flipped: bool
+
+
+class Walk(NamedTuple):
+    """How one thread goes over the taps of its results."""
+
+    kind: ReduceKind | Literal["mean"]
+    is_depthwise: bool
+    left: Vectors
+    columns: Vectors
 
 
 class _Windows:
@@ -74,16 +86,89 @@ class _Windows:
         }
         return self.at({self.axes.column: column, **indices, self.axes.depth: depth})
 
+    def taps_in_reach(self, number: int, result: Expr) -> tuple[Expr, Expr]:
+        argument, start = self.kernel.argument, self.reached(number, result, 0)
+        end = argument(("extent", self.axes.source[number]))
+        end = end * argument(("spacing", number)) if self.geometry.is_spaced else end
+        first, stop = greater(0 - start, 0), greater(end - start, 0)
+        if self.geometry.is_dilated:
+            apart = argument(("dilation", number))
+            first, stop = ((each + apart - 1) // apart for each in (first, stop))
+        return first, lesser(stop, argument(("extent", self.axes.taps[number])))
+
+    def compute(
+        self, operands: Operands, maths: ContractionMaths, walk: Walk, result: Position
+    ) -> None:
+        """The results at one position, from the first tap to the last store."""
+        kernel, axes, argument, dtype = (
+            self.kernel,
+            self.axes,
+            self.kernel.argument,
+            maths.total.dtype,
+        )
+        kind, valid = "sum" if walk.kind == "mean" else walk.kind, constant(1, BOOLEAN)
+        column = channel = result[axes.column]
+        if not walk.is_depthwise:
+            channel = kernel.let(column // argument("group_columns") * argument("group_depth"))
+        total, count = (
+            kernel.variable(identity(kind, dtype), walk.columns.lanes),
+            kernel.variable(0),
+        )
+        with contextlib.ExitStack() as loops:
+            source, taps, depth = {0: result[0]}, [], lift(0, kernel.index)
+            for number, axis in enumerate(axes.result):
+                taps.append(
+                    loops.enter_context(kernel.loop(*self.taps_in_reach(number, result[axis])))
+                )
+                source[axes.source[number]], exists = self.source(number, result[axis], taps[-1])
+                if self.geometry.is_spaced:
+                    loops.enter_context(kernel.when(exists))
+            if not walk.is_depthwise:
+                depth = loops.enter_context(kernel.loop(0, argument("group_depth")))
+            position = self.at({**source, axes.channel: channel + depth})
+            (left,) = operands.evaluate([maths.left], position, Lanes(walk.left, valid), {})
+            position = self.weights(column, taps, depth)
+            (right,) = operands.evaluate([maths.right], position, Lanes(walk.columns, valid), {})
+            total.set(combine(kind, total.get(), left * right))
+            count.set(count.get() + 1)
+        value = total.get()
+        if walk.kind == "mean":
+            value /= greater(count.get(), 1).cast(dtype)
+        operands.write(maths.writes, result, Lanes(walk.columns, valid), {maths.total: value})
+
 
 class TiledRecipe(NamedTuple):
     product: ProductRecipe
     geometry: Geometry
+    may_miss: bool
+    """Whether some tap might miss the source."""
 
 
 class _Tiled(TiledProduct):
     def __init__(self, recipe: TiledRecipe, gpu: GpuCapabilities) -> None:
         super().__init__(recipe.product, gpu, rank=4)
-        self.windows = _Windows(self.kernel, recipe.geometry)
+        self.windows, self.may_miss = _Windows(self.kernel, recipe.geometry), recipe.may_miss
+
+    def finish(self, totals: list[list[Expr]]) -> None:
+        """An infinite weight times a stand-in zero is a false NaN, so a NaN is worked out anew."""
+        if not (self.may_miss and self.dtype.is_float):
+            super().finish(totals)
+            return
+        kernel, axes, cell = self.kernel, self.windows.axes, self.recipe.cell
+        vectors = functools.reduce(operator.add, (abs(each) for row in totals for each in row))
+        probe = functools.reduce(operator.add, (part(vectors, at, 1) for at in range(self.lanes)))
+        with kernel.when(probe == probe):
+            super().finish(totals)
+        with kernel.otherwise(), kernel.loop(0, cell) as down, kernel.loop(0, cell) as across:
+            row, column = self.place(self.row_axis, down), self.place(self.column_axis, across)
+            with kernel.when(
+                (row < self.extent(self.row_axis)) & (column < self.extent(self.column_axis))
+            ):
+                position, _ = self.locate(
+                    self.depth_axis, [self.corner[0], row, column, self.corner[-1]]
+                )
+                walk = Walk("sum", False, Vectors(axes.channel), Vectors(axes.column))
+                self.windows.compute(self.operands, self.recipe.maths, walk, position)
 
     def extent(self, axis: int) -> Expr:
         return self.kernel.argument(("pixels", "group_columns", "terms")[axis - 1])
@@ -91,15 +176,15 @@ class _Tiled(TiledProduct):
     def lies_along_depth(self, vectors: Vectors) -> bool:
         return vectors.axis in (self.windows.axes.channel, self.windows.axes.depth)
 
-    def locate(self, part: int, position: Position) -> tuple[Position, Expr | None]:
+    def locate(self, side: int, position: Position) -> tuple[Position, Expr | None]:
         kernel, windows, axes = self.kernel, self.windows, self.windows.axes
         group, row, column, term = position
         image, *pixel = unflatten(kernel, "pixels", row, len(axes.result) + 1)
         *taps, depth = unflatten(kernel, "terms", term, len(axes.taps) + 1)
         column += group * kernel.argument("group_columns")
-        if part == self.column_axis:
+        if side == self.column_axis:
             return windows.weights(column, taps, depth), None
-        if part == self.depth_axis:
+        if side == self.depth_axis:
             indices = dict(zip(axes.result, pixel, strict=True))
             return windows.at({0: image, **indices, axes.column: column}), None
         indices = {0: image, axes.channel: depth + group * kernel.argument("group_depth")}
@@ -118,63 +203,21 @@ class DirectRecipe(NamedTuple):
     maths: ContractionMaths
     patterns: tuple[Pattern, ...]
     geometry: Geometry
-    kind: ReduceKind | Literal["mean"]
     threads: int
     long: bool
     order: tuple[int, ...]
     """The result's axes, from the outermost in memory."""
-    is_depthwise: bool
-    left: Vectors
-    columns: Vectors
-
-
-def _taps_in_reach(windows: _Windows, number: int, result: Expr) -> tuple[Expr, Expr]:
-    argument = windows.kernel.argument
-    start = windows.reached(number, result, 0)
-    end = argument(("extent", windows.axes.source[number]))
-    end = end * argument(("spacing", number)) if windows.geometry.is_spaced else end
-    first, stop = greater(0 - start, 0), greater(end - start, 0)
-    if windows.geometry.is_dilated:
-        apart = argument(("dilation", number))
-        first, stop = ((each + apart - 1) // apart for each in (first, stop))
-    return first, lesser(stop, argument(("extent", windows.axes.taps[number])))
+    walk: Walk
 
 
 def _generate_direct(recipe: DirectRecipe, gpu: GpuCapabilities) -> GroupKernel:
-    kernel, maths = group_kernel("direct_window", recipe.threads, recipe.long), recipe.maths
+    kernel = group_kernel("direct_window", recipe.threads, recipe.long)
     operands, windows = Operands(kernel, gpu, recipe.patterns), _Windows(kernel, recipe.geometry)
-    axes, dtype, argument = windows.axes, maths.total.dtype, kernel.argument
-    flat = (kernel.group * recipe.threads + kernel.thread) * recipe.columns.lanes
-    kind, is_mine = "sum" if recipe.kind == "mean" else recipe.kind, flat < argument("elements")
-    digits = unflatten(kernel, "elements", flat, len(recipe.order))
-    result = dict(zip(recipe.order, map(kernel.let, digits), strict=True))
-    column = channel = result[axes.column]
-    if not recipe.is_depthwise:
-        channel = kernel.let(column // argument("group_columns") * argument("group_depth"))
-    total, count = kernel.variable(identity(kind, dtype), recipe.columns.lanes), kernel.variable(0)
-    with contextlib.ExitStack() as loops:
-        loops.enter_context(kernel.when(is_mine))
-        source, taps, valid = {0: result[0]}, [], is_mine
-        for number, axis in enumerate(axes.result):
-            reach = _taps_in_reach(windows, number, result[axis])
-            taps.append(loops.enter_context(kernel.loop(*reach)))
-            source[axes.source[number]], is_inside = windows.source(number, result[axis], taps[-1])
-            if recipe.geometry.is_spaced:
-                loops.enter_context(kernel.when(is_inside))
-        depth = lift(0, kernel.index)
-        if not recipe.is_depthwise:
-            depth = loops.enter_context(kernel.loop(0, argument("group_depth")))
-        position = windows.at({**source, axes.channel: channel + depth})
-        (left,) = operands.evaluate([maths.left], position, Lanes(recipe.left, valid), {})
-        position = windows.weights(column, taps, depth)
-        (right,) = operands.evaluate([maths.right], position, Lanes(recipe.columns, valid), {})
-        total.set(combine(kind, total.get(), left * right))
-        count.set(count.get() + 1)
-    value = total.get()
-    if recipe.kind == "mean":
-        value /= where(count.get() > 0, count.get(), 1).cast(dtype)
-    lanes = Lanes(recipe.columns, is_mine)
-    operands.write(maths.writes, windows.at(result), lanes, {maths.total: value})
+    flat = (kernel.group * recipe.threads + kernel.thread) * recipe.walk.columns.lanes
+    with kernel.when(flat < kernel.argument("elements")):
+        digits = unflatten(kernel, "elements", flat, len(recipe.order))
+        result = windows.at(dict(zip(recipe.order, map(kernel.let, digits), strict=True)))
+        windows.compute(operands, recipe.maths, recipe.walk, result)
     return kernel
 
 
@@ -248,7 +291,14 @@ def implicit_product(stage: WindowProduct, setting: Setting) -> Launch | Decline
         f"{sizes.groups} x ({pixels} x {terms} by {terms} x {sizes.columns}), "
         f"tiles of {side * cell} x {side * cell}, {cell} x {cell} a thread"
     )
-    recipe = TiledRecipe(product, geometry)
+    may_miss = any(
+        taps > 1
+        or each.padding > 0
+        or each.spacing > 1
+        or (count - 1) * each.stride - each.padding >= size
+        for each, size, count, taps in zip(stage.windows, *sizes[1:4], strict=True)
+    )
+    recipe = TiledRecipe(product, geometry, may_miss)
     return Launch(
         "implicit_product", detail, _generate_tiled, recipe, frame.arguments, groups, time
     )
@@ -271,9 +321,9 @@ def direct_window(stage: WindowProduct, setting: Setting) -> Launch:
         left = frame.vectors(axes.channel, sides[0], columns.lanes)
     elements = frame.count("elements", [stage.shape[axis] for axis in order])
     recipe = DirectRecipe(
-        maths, frame.patterns, geometry, stage.kind, setting.threads,
-        frame.is_long(elements, math.prod(most_taps(stage))), tuple(order), is_depthwise, left,
-        columns,
+        maths, frame.patterns, geometry, setting.threads,
+        frame.is_long(elements, math.prod(most_taps(stage))), tuple(order),
+        Walk(stage.kind, is_depthwise, left, columns),
     )  # fmt: skip
     groups = ceiling(elements, setting.threads * columns.lanes)
     detail = f"{elements} results, {columns.lanes} a thread"
