@@ -310,6 +310,8 @@ class _Builder:
             raise ValueError("only the last two axes can be grouped")
         if any(1 < n < size for size, n in zip(shape, counts, strict=True)):
             mask, groups = mask | 3 << len(shape) - 2, [shape[i] // counts[i] for i in (-2, -1)]
+        elif mask and len(shape) > len(self.shapes["src"]):  # A grouped convolution's weights.
+            mask |= 3
         _call(
             f"primitive_attr_set_{kind}",
             attr,

@@ -6,6 +6,7 @@ Only the chunk of depth bears on the order of a sum, and it follows from the wei
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from primforge.core.dtypes import F32, S32, S64
@@ -274,13 +275,20 @@ class _Fitting:
             "sums": self.stage.maths.total.dtype.bytes_for(waiting * panels),
         }
 
-    def prefetch_pace(self, recipe: WindowRecipe, block: Block) -> int:
-        """In bytes for each turn, with a margin for the strips that skip some taps."""
+    def prefetching(self, recipe: WindowRecipe, block: Block, panels: int) -> dict[Hashable, int]:
+        """The bytes of weights to fetch in each turn, and the last place to start from.
+
+        Fetching from a page that is not mapped is slow each time, so it keeps within the weights.
+        """
         strips = (
             ceiling(block.pixels, recipe.height) * math.prod(self.taps) / math.prod(self.sizes.taps)
         )
         turn = self.tiling.width * self.steps * recipe.unroll * self.weight_bytes
-        return min(math.ceil(turn / max(0.75 * strips, 1)), CACHE_LINE)
+        # Strips at the edges skip taps, so there is a margin.
+        pace = min(round(turn / max(0.75 * strips, 1)), CACHE_LINE)
+        fetched = pace * strips * panels * self.chunk * self.weight_bytes / turn
+        whole = self.sizes.groups * self.columns * self.depth * self.weight_bytes
+        return {"prefetch_pace": pace, "last_prefetch": max(0, whole - int(fetched))}
 
     def ahead(self) -> int:
         """How many bytes in advance a sliding window asks for its source and its result."""
@@ -318,7 +326,7 @@ class _Fitting:
         arguments, areas = description.arguments, self.areas(recipe, block, panels)
         tasks, scratch_bytes = planes.lay_out(arguments, block, self.columns, line, areas)
         arguments |= self.weights.arguments | {
-            "prefetch_pace": self.prefetch_pace(recipe, block),
+            **self.prefetching(recipe, block, panels),
             "ahead": self.ahead(),
         }
         arguments |= {"block": panels, "chunk": self.chunk, "joins_taps": self.joins_taps()}

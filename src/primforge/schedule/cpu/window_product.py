@@ -9,7 +9,7 @@ import functools
 import operator
 from collections.abc import Iterator, Sequence
 
-from primforge.core.dtypes import S32, U32
+from primforge.core.dtypes import POINTER, S32, U32
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, constant, dot_add, greater, lesser, where
 from primforge.ir.kernel import Kernel, advance, broadcast, integer, reinterpret
@@ -43,16 +43,20 @@ class _Generator(Strips):
             (value,) = self.operands.evaluate([self.recipe.right_zero], position, span, {})
             self.kernel.store(self.right_zero(column), broadcast(value.cast(S32), self.lanes))
 
+    def fetch_from(self, address: Expr) -> None:
+        last = advance(self.argument(self.weights, POINTER), self.argument("last_prefetch"))
+        self.ahead.set(lesser(address, last))
+
     def chunks(self) -> Iterator[Range]:
         """The weights lie in the order of their use, so what is fetched is what follows."""
         if not self.recipe.has_chunks:
-            self.ahead.set(self.panel(self.block.stop))
+            self.fetch_from(self.panel(self.block.stop))
             yield from super().chunks()
             return
         size, depth = self.argument("chunk"), self.argument("depth")
         with self.kernel.loop(0, depth, size, never_empty=True) as first:
             end = lesser(first + size, depth) * self.line
-            self.ahead.set(advance(self.panel(self.block.first), end, self.weights_type))
+            self.fetch_from(advance(self.panel(self.block.first), end, self.weights_type))
             yield Range(0, first, self.kernel.let(first + size))
 
     def taps_of_a_run(self, zone: Zone) -> Expr:
