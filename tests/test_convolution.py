@@ -26,6 +26,7 @@ FLOATS, BYTES = ["f32", "f32", "f64", "bf16", "f16"], ["u8", "s8"]
 LAYOUTS = [("last", "last"), ("plain", "plain"), ("blocked", "blocked")]
 MIXED_LAYOUTS = [("plain", "last"), ("last", "blocked"), ("blocked", "plain")]
 RESIDUAL = [reference.Sum(0.5), reference.Eltwise("abs")]
+VAST = 2**31 - 1
 
 on_the_cpu = pytest.mark.skipif(ENGINE != "cpu", reason="it is about the CPU's schedules")
 
@@ -155,6 +156,16 @@ def test_a_sum_of_nothing_leaves_the_bias(src, weights, result):
     bias = sample(weights[:1])
     got = pf.convolution(sample(src), sample(weights), bias, padding=1)
     assert_same(got, np.broadcast_to(bias[:, None], result))
+
+
+@pytest.mark.parametrize("layout", thinned(["plain", "last"]))
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize(
+    ("strides", "padding", "dilation"), [(VAST, VAST, 1), (1, VAST, VAST), (VAST, 0, 1)]
+)
+def test_vast_steps_cost_no_memory_and_do_not_overflow(strides, padding, dilation, groups, layout):
+    layer = Layer((2, 16, 4, 5), 16, 3, strides, padding, dilation, groups)
+    check_at_both_ends(layer.call((layout, layout)))
 
 
 def test_out_may_be_the_source():

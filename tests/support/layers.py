@@ -82,6 +82,7 @@ LAYERS = {
     "wide": Layer((1, 5, 43, 301), 16, 3, padding=1),
     "depthwise": Layer((2, 67, 9, 19), 67, 3, padding=1, groups=67),
     "depthwise_strided": Layer((1, 32, 15, 16), 32, 5, strides=2, padding=2, groups=32),
+    "depthwise_in_place": Layer((1, 64, 6, 29), 64, 3, strides=2, padding=1, groups=64),
     "multiplied": Layer((1, 19, 8, 9), 57, 3, padding=1, groups=19),
     "two_groups": Layer((2, 48, 7, 8), 130, 3, padding=1, groups=2),
     "groups_of_3": Layer((1, 9, 10, 7), 15, 2, padding=1, groups=3),
