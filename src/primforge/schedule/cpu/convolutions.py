@@ -179,7 +179,15 @@ class _Fitting:
         stage, dot, _, *zeros = self.narrow
         self.sizes = sizes = Sizes.of(stage)
         self.summed = dot.total if dot else stage.maths.total.dtype
-        self.tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, self.summed, dot, cpu)
+        self.tiling = tiling_of(
+            sizes.groups,
+            sizes.columns,
+            sizes.depth,
+            self.summed,
+            dot,
+            cpu,
+            bool(operand_names(stage.maths.right)),
+        )
         self.by_lane, is_staged = (
             bool(self.tiling.lane_groups),
             _needs_staging(stage, self.tiling, dot),
@@ -239,11 +247,11 @@ class _Fitting:
             return None
         registers, vectors = self.cpu.registers - 2, self.tiling.vectors
         if operand_names(self.stage.maths.right):
-            tallest = (registers - taps * (2 if registers > 16 else 1)) // vectors
+            tallest = (registers - (2 * taps + 2 if registers > 16 else taps)) // vectors
         else:
             tallest = (registers // vectors - taps) // stride + 1
-        tallest = min(tallest, 8)
-        heights = tuple(each for each in (4, 2, 1) if each < tallest)
+        tallest = min(tallest, 12)
+        heights = tuple(each for each in (8, 4, 2, 1) if each < tallest - each // 4)
         return Sliding(taps, stride, (tallest, *heights)) if tallest > 0 else None
 
     def stride_of(self, name: str, axis: int) -> int:

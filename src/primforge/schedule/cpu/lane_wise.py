@@ -209,26 +209,30 @@ class _Generator(Strips):
         for source, weights, _ in self.runs():
             start = advance(corner, source, self.source_type)
             self.prefetch(start, self.source_step(last), height * stride, self.source_type)
-            lines = [
-                advance(
-                    panel, weights + self.argument(("weights_tap", last)) * tap, self.weights_type
-                )
-                for tap in range(taps)
-            ]
             for first in range(0, vectors, together):
-                numbers = range(first, min(first + together, vectors))
+                # Loads that share an address are kept together, which would spill registers.
+                pixel = opaque(advance(start, first * self.lanes, self.source_type))
+                line = opaque(advance(panel, weights + first * self.lanes, self.weights_type))
+                numbers, down = (
+                    range(min(together, vectors - first)),
+                    self.argument(("weights_tap", last)),
+                )
                 held = [
-                    {at: self.stored_weights(line, at * self.lanes) for at in numbers}
-                    for line in lines
+                    [
+                        self.stored_weights(
+                            advance(line, down * tap, self.weights_type), at * self.lanes
+                        )
+                        for at in numbers
+                    ]
+                    for tap in range(taps)
                 ]
-                pixel = start
                 for place in range(reach):
                     users = [(row, place - row * stride) for row in range(height)]
                     users = [(row, tap) for row, tap in users if 0 <= tap < taps]
                     for number in numbers:
                         value = self.left([pixel], ZERO, 0, 0, number)
                         for row, tap in users if self.weights else [(place, 0)]:
-                            tile.add(row, number, value, held[tap][number])
+                            tile.add(row, first + number, value, held[tap][number])
                     pixel = opaque(advance(pixel, self.source_step(last), self.source_type))
         if self.weights:
             return tile.totals()

@@ -53,7 +53,13 @@ class Tiling(NamedTuple):
 
 
 def tiling_of(
-    groups: int, columns: int, depth: int, summed: DType, dot: DotProduct | None, cpu: Capabilities
+    groups: int,
+    columns: int,
+    depth: int,
+    summed: DType,
+    dot: DotProduct | None,
+    cpu: Capabilities,
+    has_weights: bool = True,
 ) -> Tiling:
     """`columns` and `depth` are those of one group."""
     lanes, widths = cpu.lanes(summed), range(cpu.registers // 8, 0, -1)
@@ -62,6 +68,8 @@ def tiling_of(
     whole = groups * columns if by_lane else columns
     vectors = tile_vectors(whole, summed, cpu)
     if groups > 1 and whole % lanes == 0:
+        if by_lane and has_weights and whole // lanes % 2 == 0:
+            widths = range(2, 0, -1)  # A long line of pixels pays best for loading the weights.
         vectors = next(each for each in widths if whole // lanes % each == 0)
     steps = dot.steps if dot and not (by_lane and (depth % dot.steps or dot.left.is_float)) else 1
     tiling = Tiling(vectors, lanes, (depth, columns) if by_lane else None, steps)
