@@ -155,6 +155,11 @@ def test_lrn_of_an_even_size_within_a_channel():
     assert_allclose(got.values[0, 0], 1 / np.outer([2, 3, 2], [2, 3, 2]), 1e-15)
 
 
+def test_lrn_of_a_vast_size():
+    got = reference.lrn(np.ones((1, 4)), 2**40, alpha=2.0**40, beta=1.0, k=0.0)
+    assert_allclose(got.values, np.full((1, 4), 1 / 4), 1e-15)
+
+
 def test_coordinates_that_pytorch_lacks():
     got = reference.resampling(line(0, 4, NAN), "linear", 6, coordinates="asymmetric")
     assert_array_equal(got.values, line(0, 2, 4, NAN, NAN, NAN))

@@ -38,7 +38,10 @@ class Window(NamedTuple):
 
     def meetings(self, steps: int, size: int) -> Iterator[tuple[int, slice, slice]]:
         """Each tap that ever lies on the axis, the steps at which it does, and where it lies."""
-        for tap in range(self.taps):
+        # A window may be far longer than the axis, and then most taps come nowhere near it.
+        lowest = (self.before - (steps - 1) * self.stride) // self.dilation
+        highest = (self.before + size - 1) // self.dilation
+        for tap in range(max(0, lowest), min(self.taps, highest + 1)):
             offset = tap * self.dilation - self.before
             first = max(0, -(offset // self.stride))
             last = min(steps - 1, (size - 1 - offset) // self.stride)
