@@ -1,6 +1,7 @@
 # Each target sets up a virtual environment of its own, .venv-<name>, the first time it runs.
 #
 #   make demo   a pretrained model on our kernels; ARGS='"a query" --sentence "a sentence"'
+#               or, for ResNet-50, ARGS='--model resnet50 photo.jpg'
 #   make test   the tests; ARGS goes to pytest
 #   make test-engine ENGINE=cuda   the tests of results, with every call on cuda or opencl
 #   make soak   a long hunt for wrong answers, crashes and leaks; ARGS goes to tests/soak.py
