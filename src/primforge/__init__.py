@@ -4,6 +4,7 @@ The names here are the whole public interface. Every other module is private, an
 """
 
 from primforge import math, post
+from primforge.api.attention import Attention, attention
 from primforge.api.classes import (
     Binary,
     Concat,
@@ -70,6 +71,7 @@ from primforge.core.errors import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "Attention",
     "BatchNorm",
     "Binary",
     "Concat",
@@ -104,6 +106,7 @@ __all__ = [
     "Tensor",
     "Unsupported",
     "asarray",
+    "attention",
     "batch_norm",
     "binary",
     "concat",

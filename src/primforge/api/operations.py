@@ -1,5 +1,6 @@
 """The table of operations, by name."""
 
+from primforge.ops.attention import Attention
 from primforge.ops.batch_norm import BatchNorm
 from primforge.ops.binary import Binary
 from primforge.ops.concat import Concat
@@ -27,6 +28,7 @@ OPERATIONS: dict[str, Operation] = {
     kind.name: kind()
     for kind in (
         BatchNorm,
+        Attention,
         Binary,
         Concat,
         Convolution,

@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from primforge.core.dtypes import DType
 from primforge.core.layout import Layout
 from primforge.core.packing import Packing
+from primforge.ir.attention import Attention
 from primforge.ir.expr import Expr, node, walk
 
 ReduceKind: TypeAlias = Literal["sum", "product", "max", "min", "max_of_numbers"]
@@ -317,7 +318,7 @@ class WindowProduct(NamedTuple):
         return any(self.shape[axis] == 0 for axis in (0, *axes.result, axes.column))
 
 
-Stage: TypeAlias = Fold | Contraction | SparseProduct | WindowProduct
+Stage: TypeAlias = Fold | Contraction | SparseProduct | WindowProduct | Attention
 
 
 class Plan(NamedTuple):

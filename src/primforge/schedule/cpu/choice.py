@@ -6,12 +6,16 @@ import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from primforge.ir.attention import Attention
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.launch import Declined, Launch, Schedule
 from primforge.ir.stage import Contraction, Fold, Plan, SparseProduct, Stage, WindowProduct
 from primforge.schedule import split
+from primforge.schedule.attention import in_parts, parts_for
 from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.cpu import contractions, maps, reductions
+from primforge.schedule.cpu import decoding_attention as decoding
+from primforge.schedule.cpu.attention import blocks_of, general_attention
 from primforge.schedule.cpu.convolutions import general_windows
 from primforge.schedule.cpu.dot_product import dot_product
 from primforge.schedule.cpu.expanding_product import expanding_product
@@ -38,6 +42,7 @@ _SWITCHED_OFF = Declined("PRIMFORGE_SCHEDULES is general")
 # These decide where a sum is cut, so they are the same on every machine.
 _ENOUGH_TASKS = 32
 _SMALLEST_PART = 1 << 15
+_FEWEST_KEYS = 512
 
 
 class _Chooser:
@@ -57,6 +62,8 @@ class _Chooser:
             self.contraction(stage)
         elif isinstance(stage, SparseProduct):
             self.sparse(stage)
+        elif isinstance(stage, Attention):
+            self.attention(stage)
         elif isinstance(stage, WindowProduct):
             self.windows(stage)
         else:
@@ -90,6 +97,24 @@ class _Chooser:
             self.fold(stage.as_fold())
         else:
             self.ask(_TUNED_PRODUCTS, contractions.general_product, product)
+
+    def attention(self, stage: Attention) -> None:
+        declined = _SWITCHED_OFF if self.general_only else decoding.declined(stage)
+        if declined:
+            self.schedule.account.append(f"  passed over decoding_attention: {declined.reason}")
+            blocks, rest = blocks_of(stage, self.cpu)
+            tasks = math.prod(stage.shape[:2]) * (blocks + bool(rest))
+        else:
+            tasks = math.prod(decoding.tasks_of(stage))
+        parts = parts_for(stage, tasks, _ENOUGH_TASKS, _FEWEST_KEYS)
+        stage, joined = in_parts(stage, parts, self.schedule) if parts > 1 else (stage, None)
+        cpu = self.cpu
+        for launch in (
+            general_attention(stage, cpu) if declined else [decoding.decoding_attention(stage, cpu)]
+        ):
+            self.schedule.add(launch)
+        if joined:
+            self.stage(joined)
 
     def windows(self, stage: WindowProduct) -> None:
         answer = _SWITCHED_OFF if self.general_only else winograd(stage, self.cpu, self.schedule)

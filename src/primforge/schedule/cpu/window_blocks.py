@@ -19,7 +19,7 @@ from primforge.maths.conversions import storage_type
 from primforge.schedule.blocks import round_up
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.narrowing import as_operand
-from primforge.schedule.cpu.operands import Operands
+from primforge.schedule.cpu.planes import WithPlanes
 from primforge.schedule.cpu.sweeps import Range
 from primforge.schedule.cpu.vectors import ZERO, Span, block_range, spans, tasks
 from primforge.schedule.operands import Known, Position, moved
@@ -56,21 +56,6 @@ class BlockRecipe(NamedTuple):
     """The epilogue can be repeated for each accumulator."""
 
 
-class _WithPlanes(Operands):
-    def __init__(self, kernel: Kernel, cpu: Capabilities, patterns: Sequence[Pattern]) -> None:
-        super().__init__(kernel, cpu, patterns)
-        self.origins: dict[str, Expr] = {}
-
-    def offset(self, name: str, position: Position) -> Expr:
-        return sum(self._offsets(name, position), ZERO)
-
-    def address(self, name: str, position: Position) -> Expr:
-        if name not in self.origins:
-            return super().address(name, position)
-        stored = storage_type(self.patterns[name].dtype)
-        return advance(self.origins[name], self.offset(name, position), stored)
-
-
 def ceiling_of(count: Expr, size: Expr) -> Expr:
     """For a count that is not negative."""
     return (count + size - 1) // size
@@ -81,7 +66,7 @@ class Blocks:
 
     def __init__(self, name: str, recipe: BlockRecipe, cpu: Capabilities, vectors: int) -> None:
         self.layout, self.maths, self.kernel, self.cpu = recipe, recipe.maths, Kernel(name), cpu
-        self.operands = _WithPlanes(self.kernel, cpu, recipe.patterns)
+        self.operands = WithPlanes(self.kernel, cpu, recipe.patterns)
         self.axes, self.argument = WindowAxes.of(recipe.rank), self.kernel.argument
         self.origin: Position = [ZERO] * (self.axes.depth + 1)
         self.dtype, self.dot = recipe.maths.total.dtype, recipe.dot
@@ -143,10 +128,7 @@ class Blocks:
                 self._finish_plane(self.layout.finishing)
 
     def _place(self, plane: str, ranges: Sequence[Range]) -> None:
-        corner = self.at({each.axis: each.first for each in ranges})
-        dtype = storage_type(self.operands.patterns[plane].dtype)
-        start = self.area(plane, 0 - self.operands.offset(plane, corner), dtype)
-        self.operands.origins[plane] = self.kernel.let(start)
+        self.operands.place(plane, self.at({each.axis: each.first for each in ranges}))
 
     def reached(self, number: int) -> Range:
         """The part of the source that the block's windows may meet. It can be empty."""

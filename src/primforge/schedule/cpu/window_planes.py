@@ -7,7 +7,6 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from primforge.core.dtypes import DType
 from primforge.ir.capabilities import Capabilities, DotProduct
 from primforge.ir.launch import Address
 from primforge.ir.stage import WindowProduct, operand_names
@@ -15,6 +14,7 @@ from primforge.schedule.blocks import ceiling, even_block, power_of_two, round_u
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.costs import vector_widths
 from primforge.schedule.cpu.narrowing import operand_type
+from primforge.schedule.cpu.planes import plane
 from primforge.schedule.cpu.vectors import CACHE_LINE
 from primforge.schedule.cpu.window_blocks import STAGED, SUMS, BlockRecipe, Sweep
 from primforge.schedule.nest import Axis, merge
@@ -158,13 +158,6 @@ class Planes:
 
         return Description(tuple(map(aligned, patterns)), arguments)
 
-    def _plane(self, name: str, dtype: DType, spatial: range, channel: int) -> Pattern:
-        steps = [
-            "unit" if axis == channel else "any" if axis == 0 or axis in spatial else "zero"
-            for axis in range(len(self.loops))
-        ]
-        return Pattern(name, dtype, tuple(steps), False)  # type: ignore[arg-type]
-
     def _sweep(self, patterns: Sequence[Pattern], rows: int, along: int, lanes: int) -> Sweep:
         across = [each for each in patterns if sweeps.lies_across(each, rows, along)]
         transposes = bool(across) and self.loops[rows].extent >= sweeps.transpose_height(across)
@@ -186,8 +179,8 @@ class Planes:
         stage, axes, cpu, dtype = self.stage, self.axes, self.cpu, self.stage.maths.total.dtype
         alignments = {axes.column: math.gcd(columns, self.width), axes.channel: channels}
         description, lanes = self._description(alignments), min(cpu.lanes(dtype), 16)
-        staged = self._plane(STAGED, self.staged_type, axes.source, axes.channel)
-        sums = self._plane(SUMS, dtype, axes.result, axes.column)
+        staged = plane(STAGED, self.staged_type, len(self.loops), (0, *axes.source), axes.channel)
+        sums = plane(SUMS, dtype, len(self.loops), (0, *axes.result), axes.column)
         read = [
             each for each in description.patterns if each.name in operand_names(stage.maths.left)
         ]

@@ -6,6 +6,7 @@ import math
 
 from primforge.core.dtypes import unpacked, unsigned
 from primforge.core.layout import Layout
+from primforge.ir.attention import Attention
 from primforge.ir.launch import Declined, Launch, Schedule
 from primforge.ir.stage import (
     Access,
@@ -21,7 +22,9 @@ from primforge.ir.stage import (
 )
 from primforge.maths.conversions import value_type
 from primforge.schedule import split
+from primforge.schedule.attention import in_parts, parts_for
 from primforge.schedule.blocks import ceiling, round_up
+from primforge.schedule.gpu.attention import tiled_attention, tiling_of
 from primforge.schedule.gpu.decoding import decoding_product
 from primforge.schedule.gpu.expansions import expansion
 from primforge.schedule.gpu.frame import Setting
@@ -38,10 +41,11 @@ from primforge.schedule.product import product_of
 
 _SWITCHED_OFF = Declined("PRIMFORGE_SCHEDULES is general")
 _THINNEST_TILE = 4
-_Dense = Fold | Contraction | WindowProduct
+_Dense = Fold | Contraction | WindowProduct | Attention
 
 _ENOUGH_GROUPS = 4096
 _SMALLEST_PART = 1 << 14
+_FEWEST_KEYS = 128
 
 
 class _Chooser:
@@ -64,6 +68,8 @@ class _Chooser:
             self.contraction(stage)
         elif isinstance(stage, WindowProduct):
             self.windows(stage)
+        elif isinstance(stage, Attention):
+            self.attention(stage)
         else:
             self.reduction(stage)
         for each in packing:
@@ -74,7 +80,9 @@ class _Chooser:
 
     def with_whole_bytes(self, stage: _Dense) -> tuple[_Dense, list[Fold]]:
         """Only a map can keep threads from sharing a byte, so a 4-bit result goes through one."""
-        writes = stage.maths.writes + (stage.maths.row_writes if isinstance(stage, Fold) else ())
+        writes = stage.maths.writes + (
+            stage.maths.row_writes if isinstance(stage, Fold | Attention) else ()
+        )
         accesses, packing = dict(stage.accesses), []
         for name in (each.name for each in writes if accesses[each.name].dtype.storage_bits < 8):
             buffer, dtype, layout = accesses[name]
@@ -127,6 +135,14 @@ class _Chooser:
             self.reduction(stage.as_fold())
         else:
             self.schedule.add(tiled_product(product, setting))
+
+    def attention(self, stage: Attention) -> None:
+        groups = math.prod(tiling_of(stage, self.setting).extents)
+        parts = parts_for(stage, groups, _ENOUGH_GROUPS // 8, _FEWEST_KEYS)
+        stage, joined = in_parts(stage, parts, self.schedule) if parts > 1 else (stage, None)
+        self.schedule.add(tiled_attention(stage, self.setting))
+        if joined:
+            self.stage(joined)
 
     def windows(self, stage: WindowProduct) -> None:
         answer = implicit_product(stage, self.setting)

@@ -79,6 +79,12 @@ class Frame:
         is_narrow = self.accesses[self.names[number]].dtype.storage_bits < 8
         return Layout(dimensions, self.offsets[number] * is_narrow).span()
 
+    def widen_reach(self) -> None:
+        """For a box in which tensors have axes of their own: it may be empty where they are not."""
+        for name in self.names:
+            own = [each for each in self.accesses[name].layout.dimensions if each.size]
+            self.reach = max(self.reach, sum(max(map(abs, each.reach())) for each in own))
+
     def is_long(self, *counts: int) -> bool:
         """Whether indices need 64 bits, given the flat numbers that the kernel counts to."""
         return max(self.reach, *counts) >= _LARGEST_SHORT_INDEX

@@ -233,10 +233,8 @@ def _framed(stage: WindowProduct, setting: Setting) -> _Framed:
     offsets = [stage.accesses[name].layout.offset for name in names]
     frame = Frame(stage.accesses, names, loops, offsets, stage.scalars, setting)
     frame.arguments |= window_arguments(stage)
-    # The box is empty if the source is, and then says nothing of how far the result reaches.
-    spans = [stage.accesses[name].layout.dimensions for name in names]
-    reaches = [sum(max(map(abs, each.reach())) for each in own if each.size) for own in spans]
-    reaches += [
+    frame.widen_reach()
+    reaches = [
         (count + 128) * each.stride + (taps + 128) * each.dilation + abs(each.padding)
         + size * each.spacing
         for each, size, count, taps in zip(slides, *sizes[1:4], strict=True)

@@ -1,0 +1,69 @@
+"""The stage that weighs values by the softmax of a product, without ever holding the scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
+
+from primforge.ir.expr import Expr, node
+
+if TYPE_CHECKING:
+    from primforge.ir.stage import Access, Write
+
+BATCH, HEAD, PART, QUERY, KEY, DEPTH, COLUMN = AXES = range(7)
+"""Each part takes its share of the keys. A plan has one, and a schedule may make more."""
+
+Corner: TypeAlias = Literal["top_left", "bottom_right"]
+
+
+class AttentionMaths(NamedTuple):
+    """The writes use `mean` and `logsumexp`. A row without keys has 0 and -inf for them."""
+
+    query: Expr
+    key: Expr
+    value: Expr
+    writes: tuple[Write, ...]
+    row_writes: tuple[Write, ...] = ()
+    """They do not vary along the columns."""
+    bias: Expr | None = None
+    """It is added to a score, and -inf leaves the key out whatever the score."""
+    factor: Expr | None = None
+    """It multiplies a weight after the softmax."""
+    length: Expr | None = None
+    """How many keys count, as an s64 that varies only along the batch. No others are read."""
+    causal: Corner | None = None
+
+    @property
+    def mean(self) -> Expr:
+        return node("reduced", self.query.dtype, attribute=0)
+
+    @property
+    def logsumexp(self) -> Expr:
+        return node("reduced", self.query.dtype, attribute=1)
+
+    @property
+    def left(self) -> Expr:
+        return self.query
+
+    @property
+    def right(self) -> Expr:
+        """All else that is read before a result is ready, as a contraction's right side is."""
+        others = (each for each in (self.bias, self.factor, self.length) if each is not None)
+        return math.prod(
+            (each.cast(self.key.dtype) for each in others), start=self.key * self.value
+        )
+
+
+class Attention(NamedTuple):
+    label: str
+    shape: tuple[int, ...]
+    accesses: Mapping[str, Access]
+    scalars: Mapping[str, float]
+    maths: AttentionMaths
+    sharing: int
+    """So many neighbouring heads have the same keys and values."""
+
+    @property
+    def is_empty(self) -> bool:
+        return math.prod(self.shape[:KEY]) * (self.shape[COLUMN] + len(self.maths.row_writes)) == 0
