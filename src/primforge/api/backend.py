@@ -35,6 +35,9 @@ class Backend(Protocol):
     def assemble(self, plan: Plan, buffers: Sequence[str], misaligned: Collection[str]) -> Any:
         """The program of a call that passes each of `buffers`, in this order."""
 
+    def link(self, schedule: Schedule, buffers: Sequence[str]) -> Any:
+        """As `assemble`, for launches that are already chosen."""
+
     def source(self, launch: Launch, *, assembly: bool) -> str: ...
 
 
@@ -58,8 +61,11 @@ class CpuBackend:
     def assemble(
         self, plan: Plan, buffers: Sequence[str], misaligned: Collection[str]
     ) -> program.Program:
+        return self.link(self.schedule(plan), buffers)
+
+    def link(self, schedule: Schedule, buffers: Sequence[str]) -> program.Program:
         places = {name: number for number, name in enumerate(buffers)}
-        return program.assemble(self.schedule(plan), places, self.row)
+        return program.assemble(schedule, places, self.row)
 
     def source(self, launch: Launch, *, assembly: bool) -> str:
         return program.source(launch, self.row, assembly=assembly)

@@ -122,7 +122,7 @@ def _public_shape(shape: Shape) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
-def _ingest_constant(value: Any, name: str, device: Device | None) -> Memory | DeviceMemory:
+def ingest_constant(value: Any, name: str, device: Device | None) -> Memory | DeviceMemory:
     """A constant is copied anyway, so it may come from any engine."""
     if (home := home_of(value)) is None:
         return ingest(value, name)
@@ -141,7 +141,7 @@ def _ingest_constants(
         name for name in values if type(values[name]) in (int, float) and name != request.names[0]
     ]
     constants = {
-        name: _ingest_constant(value, name, device)
+        name: ingest_constant(value, name, device)
         for name, value in values.items()
         if name not in numbers
     }
@@ -156,7 +156,7 @@ def _ingest_constants(
     return constants
 
 
-def _own_copy(memory: Memory, arrangement: Arrangement) -> Memory:
+def own_copy(memory: Memory, arrangement: Arrangement) -> Memory:
     dtype, layout = packed(memory.dtype), arrangement.layout(memory.layout.shape)
     copy = Memory(dtype, layout, allocate(dtype.bytes_for(layout.span()[1]), zeroed=dtype.bits < 8))
     source = flattened(memory)
@@ -178,7 +178,7 @@ def _constant_on(
 ) -> Memory | DeviceMemory:
     if device is None:
         assert isinstance(memory, Memory)
-        return _own_copy(memory, arrangement)
+        return own_copy(memory, arrangement)
     from primforge.api.device_tensor import constant_copy
 
     return constant_copy(memory, arrangement, device)
@@ -198,7 +198,7 @@ def _with_outs(request: Request, outs: Mapping[str, Any]) -> Request:
     return request._replace(dtypes=tuple(dtypes.items()), layouts=tuple(layouts.values()))
 
 
-def _chosen_arrangements(
+def chosen_arrangements(
     request: Request, outlines: Mapping[str, Outline], result: DType, backend: Backend
 ) -> dict[str, Arrangement]:
     operation = request.operation
@@ -232,7 +232,7 @@ def define(
         favourite = request.operation.favourite(len(source.shape))
         outlines["src"] = source._replace(arrangement=favourite or source.arrangement)
     results = outline_results(request, outlines)
-    chosen = _chosen_arrangements(request, outlines, results["dst"].dtype, backend)
+    chosen = chosen_arrangements(request, outlines, results["dst"].dtype, backend)
     constants = {
         name: _constant_on(device, memory, chosen.get(name, outlines[name].arrangement))
         for name, memory in sources.items()

@@ -47,7 +47,7 @@ class Record(SimpleNamespace):
     """Several results, by name."""
 
 
-class _Result(NamedTuple):
+class Result(NamedTuple):
     field: str
     placed: Placed
     nbytes: int
@@ -56,7 +56,7 @@ class _Result(NamedTuple):
 
 class Prepared(NamedTuple):
     program: Any
-    results: tuple[_Result, ...]
+    results: tuple[Result, ...]
     """Those that the call allocates. Their arrays follow the inputs' and those of `out`."""
     small: tuple[tuple[int, ...], np.dtype[Any]] | None
     """The arguments of `np.empty`, if it makes the only result."""
@@ -119,7 +119,7 @@ def float_type(request: Request, types: Mapping[str, DType], result: DType | Non
     return real_type(main, result or dict(request.dtypes).get("dst") or F32)
 
 
-def _byte_span(placed: Placed) -> tuple[int, int]:
+def byte_span(placed: Placed) -> tuple[int, int]:
     low, high = placed.layout.span()
     return low * placed.dtype.storage_bits // 8, placed.dtype.bytes_for(high)
 
@@ -215,7 +215,7 @@ class Caller:
 
         layouts = {field: given for field, given, _ in request.layouts}
         fresh = tuple(
-            _Result(field, placed, _byte_span(placed)[1], _is_any(layouts.get(field)))
+            Result(field, placed, byte_span(placed)[1], _is_any(layouts.get(field)))
             for field, placed in results.items()
             if field not in outs
         )
@@ -244,7 +244,7 @@ class Caller:
             tensors = inputs | {buffer_of(field): each for field, each in results.items()}
             schedule = self.backend.schedule(plan, unaligned)
             program = self._log.created(self, tensors, schedule, program, seconds)
-        return Prepared(program, fresh, small, floats, tuple(map(_byte_span, given)), in_place)
+        return Prepared(program, fresh, small, floats, tuple(map(byte_span, given)), in_place)
 
     def argument(self, number: int) -> str:
         return self.names[number] if number < len(self.names) else "out"
@@ -418,6 +418,12 @@ def _number_as(value: float, dtype: DType, argument: str) -> Array:
     return np.array(float(value) if dtype.is_float else int(value), dtype.numpy)
 
 
+class Recorder(NamedTuple):
+    """Stands for the engine, so that a function's call is written into a graph and not run."""
+
+    record: Callable[[Operation, tuple[Any, ...], dict[str, Any], Mapping[str, Any]], Any]
+
+
 def call(
     operation: Operation,
     parameters: tuple[Any, ...],
@@ -426,9 +432,11 @@ def call(
 ) -> Any:
     """A function is a cached primitive in which every tensor and size is given at run time."""
     try:
+        if type(engine := options.get("engine")) is Recorder:
+            return engine.record(operation, parameters, tensors, options)
         request, outs = parse(operation, parameters, tensors, options)
         values, stream = list(tensors.values()), options.get("stream")
-        device = choose_device(options.get("engine"), stream, [*values, *outs.values()])
+        device = choose_device(engine, stream, [*values, *outs.values()])
         key = request if device is None else (request, device)
         caller = _callers.recent.get(key) or _callers.get(key)
         if caller is None:

@@ -35,8 +35,11 @@ class GpuBackend:
     def assemble(
         self, plan: Plan, buffers: Sequence[str], misaligned: Collection[str]
     ) -> device_program.DeviceProgram:
+        return self.link(self.schedule(plan, misaligned), buffers)
+
+    def link(self, schedule: Schedule, buffers: Sequence[str]) -> device_program.DeviceProgram:
         places = {name: number for number, name in enumerate(buffers)}
-        return device_program.DeviceProgram(self.schedule(plan, misaligned), places, self._device)
+        return device_program.DeviceProgram(schedule, places, self._device)
 
     def source(self, launch: Launch, *, assembly: bool) -> str:
         return device_program.source(launch, self._device, assembly=assembly)

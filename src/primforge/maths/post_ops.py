@@ -6,12 +6,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from primforge.core.dtypes import BOOLEAN
+from primforge.core.dtypes import BOOLEAN, DType
 from primforge.ir import expr
-from primforge.ir.expr import Expr, constant, where
+from primforge.ir.expr import Expr, constant, substitute, walk, where
 from primforge.maths import elementary
 from primforge.maths.activations import activate
 from primforge.maths.arithmetic import COMPARISONS, Arithmetic
+from primforge.maths.conversions import decode, encode
 from primforge.maths.elementary import Scalar
 
 Trace: TypeAlias = tuple[tuple[Any, ...], ...]
@@ -22,10 +23,35 @@ Trace: TypeAlias = tuple[tuple[Any, ...], ...]
 """
 
 
+class Formula(NamedTuple):
+    """Element-wise maths outside any stage. Its operands and scalars are named "0", "1", ..."""
+
+    value: Expr
+    numbers: tuple[float, ...] = ()
+    """The values of its scalars."""
+
+    def of(self, operands: Sequence[Expr], scalar: Scalar) -> Expr:
+        leaves = {}
+        for each in walk([self.value]):
+            if each.operation == "operand":
+                leaves[each] = operands[int(each.attribute)]
+            elif each.operation == "scalar":
+                leaves[each] = scalar(self.numbers[int(each.attribute)], each.dtype)
+        return substitute(self.value, leaves)
+
+
+def as_stored(value: Expr, dtype: DType) -> Expr:
+    """What would be read back from a tensor of `dtype`, so that fusing changes no rounding."""
+    return decode(encode(value, dtype, converts_half=False), dtype, converts_half=False)
+
+
 class PostOp(NamedTuple):
-    kind: Literal["eltwise", "binary", "sum", "prelu", "custom"]
+    kind: Literal["eltwise", "binary", "sum", "prelu", "custom", "formula"]
     parameters: tuple[Any, ...]
-    """eltwise: algorithm, alpha, beta. binary: algorithm. sum: a type or None. custom: a trace."""
+    """eltwise: algorithm, alpha, beta. binary: algorithm. sum: a type or None. custom: a trace.
+
+    formula, which only a graph makes and none pickles: a `Formula`, and its first operand's type.
+    """
     suffixes: tuple[str, ...] = ()
     """Its tensors, each named `post<n>` and then one of these."""
 
@@ -92,6 +118,11 @@ def apply_post_op(
         return activate(algorithm, value, alpha, beta, scalar, arithmetic.real)
     if step.kind == "custom":
         return replay(step.parameters[0], [value, *tensors.values()], arithmetic, scalar)
+    if step.kind == "formula":
+        formula: Formula = step.parameters[0]
+        dtype: DType = step.parameters[1]
+        value = arithmetic._replace(result=dtype).quantize(value, None, None)
+        return formula.of([as_stored(value, dtype), *tensors.values()], scalar)
     quantization = tensors.get("_scale"), tensors.get("_zero_point")
     other = arithmetic._replace(last=False).dequantize(tensors[""], *quantization)
     if step.kind == "prelu":

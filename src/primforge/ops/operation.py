@@ -57,6 +57,8 @@ class Operation:
     """Further inputs, which the library makes and no user passes."""
     takes_list: ClassVar[bool] = False
     """Its first argument is a list, of main inputs named src0, src1 and so on."""
+    takes_post_ops: ClassVar[bool] = False
+    """For one outside the table of operations: whether its plan ends with `Builder.finish`."""
 
     def parameters(self, *given: Any) -> tuple[Any, ...]:
         """Check and normalise the arguments that are not tensors. It accepts its own results."""

@@ -1,0 +1,190 @@
+"""Values that depend on no input: folded by our kernels when first needed, and kept once.
+
+Only the form that a kernel reads is kept. The steps on the way to it are not, and the pages of a
+mapped file that they have read are given back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from primforge.api.backend import Backend, backend_for
+from primforge.api.creation import own_copy
+from primforge.api.dispatch import Caller, Record
+from primforge.api.memory import BYTE, Array, Memory, address_of, allocate, flattened
+from primforge.api.request import Request
+from primforge.api.tensor import Tensor, wrap
+from primforge.core.layout import Arrangement, Layout
+from primforge.graph.nodes import Constant, Node, Part, ordered
+from primforge.graph.views import View
+from primforge.ops.operation import row_major
+
+if TYPE_CHECKING:
+    from primforge.api.device_arrays import DeviceMemory
+
+_LARGEST_KNOWN_BY_CONTENT = 256
+_SMALLEST_USED_IN_PLACE = 1 << 20
+"""Bytes. Anything smaller is worth a copy that is aligned."""
+
+
+class Known:
+    """One constant, however many nodes of however many graphs spell it."""
+
+    __slots__ = ("__weakref__", "forms", "source")
+
+    def __init__(self, source: object) -> None:
+        self.source = source
+        """What its key refers to, which must stay where it is."""
+        self.forms: dict[Hashable, Memory | DeviceMemory] = {}
+
+
+class Constants:
+    """What several compiled graphs share. An entry lives for as long as one of them uses it."""
+
+    def __init__(self) -> None:
+        self.known: weakref.WeakValueDictionary[Hashable, Known] = weakref.WeakValueDictionary()
+        self.spare_arenas: list[Array] = []
+        """Fresh pages are slow to touch, so a call leaves its intermediates' memory here."""
+
+
+def key_of(constant: Constant) -> Hashable:
+    dtype, layout, array = constant.memory
+    low, high = layout.span()
+    if dtype.bytes_for(high - low) > _LARGEST_KNOWN_BY_CONTENT:
+        return dtype, layout, address_of(array)
+    dtype, layout, array = flattened(constant.memory)
+    return dtype, layout, array.tobytes()
+
+
+def _owner(array: Array) -> tuple[bool, object]:
+    """Whether any array or buffer on the way to its memory is writeable, and the last of them."""
+    owner: Any = array
+    writeable = False
+    while isinstance(owner, np.ndarray | memoryview):
+        is_array = isinstance(owner, np.ndarray)
+        writeable |= owner.flags.writeable if is_array else not owner.readonly
+        if (base := owner.base if is_array else owner.obj) is None:
+            break
+        owner = base
+    return writeable, owner
+
+
+def _read_only_map(array: Array) -> mmap.mmap | None:
+    _, owner = _owner(array)
+    return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
+
+
+def snapshot(memory: Memory) -> Memory:
+    """A copy that the caller cannot change, unless the memory is a file mapped to be read."""
+    if _read_only_map(memory.array) is not None and not memory.dtype.unpacked:
+        return memory
+    return own_copy(memory, Arrangement(memory.layout.memory_order()))
+
+
+def _give_back_pages(memory: Memory) -> None:
+    if (mapped := _read_only_map(memory.array)) is None or not hasattr(mmap, "MADV_DONTNEED"):
+        return
+    run = flattened(memory).array
+    first = address_of(run) - address_of(np.frombuffer(mapped, BYTE))
+    start = first - first % mmap.PAGESIZE
+    with contextlib.suppress(OSError, ValueError):  # It is only advice.
+        mapped.madvise(mmap.MADV_DONTNEED, start, first + run.size - start)
+
+
+def _run(node: Node, values: dict[Node, Any], outs: dict[str, Tensor]) -> dict[str, Memory]:
+    caller = Caller(node.request._replace(layouts=()), backend_for(None))
+    tensors = [wrap(flattened(values[each]["dst"])) for each in node.inputs.values()]
+    results = caller.run(tensors, outs)
+    fields = vars(results) if isinstance(results, Record) else {"dst": results}
+    return {field: each._memory for field, each in fields.items() if each is not None}
+
+
+def _seen_through(node: Node, step: View, memory: Memory) -> Memory:
+    if (layout := step.layout(memory.layout, node.shape)) is None:
+        memory = own_copy(memory, row_major(len(memory.layout.shape)))
+        layout = step.layout(memory.layout, node.shape)
+    assert layout is not None
+    return memory._replace(layout=layout)
+
+
+def evaluate(root: Node, arrangement: Arrangement | None = None) -> Memory:
+    """The values on the host. If the last step computes them, it writes them in `arrangement`."""
+    values: dict[Node, dict[str, Memory]] = {}
+    for node in ordered([root]):
+        step = node.step
+        if isinstance(step, Constant):
+            values[node] = {"dst": step.memory}
+        elif isinstance(step, Part):
+            values[node] = {"dst": values[node.source][step.field]}
+        elif isinstance(step, View):
+            values[node] = {"dst": _seen_through(node, step, values[node.source]["dst"])}
+        elif node is root and arrangement is not None:
+            layout = arrangement.layout(node.shape)
+            run = allocate(node.dtype.bytes_for(layout.span()[1]), zeroed=node.dtype.bits < 8)
+            values[node] = _run(node, values, {"dst": wrap(Memory(node.dtype, layout, run))})
+        else:
+            values[node] = _run(node, values, {})
+    return values[root]["dst"]
+
+
+def as_array(node: Node) -> Array:
+    """For a pattern that must see the numbers."""
+    return wrap(flattened(own_copy(evaluate(node), row_major(len(node.shape))))).numpy()
+
+
+def _form(node: Node, arrangement: Arrangement | None, backend: Backend) -> Memory | DeviceMemory:
+    memory = evaluate(node, arrangement)
+    chosen = arrangement or Arrangement(memory.layout.memory_order())
+    form: Memory | DeviceMemory = memory
+    if backend.device is not None:
+        from primforge.api.device_tensor import constant_copy  # Most processes never need it.
+
+        form = constant_copy(memory, chosen, backend.device)
+    elif not isinstance(node.step, Request):
+        is_large = node.dtype.bytes_for(memory.layout.span()[1]) >= _SMALLEST_USED_IN_PLACE
+        if arrangement is None and is_large and not memory.dtype.unpacked:
+            return memory
+        form = own_copy(memory, chosen)
+    for each in ordered([node]):
+        if isinstance(each.step, Constant):
+            _give_back_pages(each.step.memory)
+    return form
+
+
+class Supply:
+    """The constants of one compiled graph, as the buffers that its program is given."""
+
+    def __init__(self, store: Constants, backend: Backend) -> None:
+        self._store, self._backend = store, backend
+        self._known: dict[Node, Known] = {}
+        self._names: dict[tuple[Known, Arrangement | None], str] = {}
+        self.buffers: dict[str, Memory | DeviceMemory] = {}
+
+    def _identified(self, root: Node) -> Known:
+        for node in [] if root in self._known else ordered([root]):
+            step = node.step
+            if isinstance(step, Constant):
+                key = key_of(step)
+            else:
+                key = step, *[(name, self._known[each]) for name, each in node.inputs.items()]
+            self._known[node] = self._store.known.setdefault(key, Known(step))
+        return self._known[root]
+
+    def place(self, node: Node, arrangement: Arrangement | None = None) -> tuple[str, Layout]:
+        """Without an arrangement, a view is one of its source's buffer wherever strides allow."""
+        if arrangement is None and isinstance(step := node.step, View):
+            name, source = self.place(node.source)
+            if (layout := step.layout(source, node.shape)) is not None:
+                return name, layout
+        known, key = self._identified(node), (self._backend.device, arrangement)
+        if key not in known.forms:
+            known.forms.setdefault(key, _form(node, arrangement, self._backend))
+        name = self._names.setdefault((known, arrangement), f"constant {len(self._names)}")
+        self.buffers[name] = known.forms[key]
+        return name, known.forms[key].layout

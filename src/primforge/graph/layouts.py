@@ -1,0 +1,60 @@
+"""How a result should lie, given what the graph does with it next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from primforge.core.layout import Arrangement, Layout
+from primforge.graph.nodes import Node, Outputs, Users
+from primforge.graph.views import Permute, Reshape, View, inverse_of, reshaped
+from primforge.ir.stage import Access
+
+
+def _innermost(layout: Layout) -> list[int]:
+    return [axis for axis in layout.memory_order() if layout.dimensions[axis].size > 1][-1:]
+
+
+def suits(node: Node, layout: Layout, favourite: Layout) -> bool:
+    """A map transposes as well as a copy would. Anything else would scatter its results."""
+    return node.operation == "map" or _innermost(layout) == _innermost(favourite)
+
+
+def _copies(node: Node, layout: Layout, users: Users) -> int:
+    """How many of the views that follow cannot be taken where the elements lie."""
+    count = 0
+    for user in users[node]:
+        if user is not None and isinstance(user.step, View):
+            seen = user.step.layout(layout, user.shape)
+            count += 1 if seen is None else _copies(user, seen, users)
+    return count
+
+
+def _orders(node: Node, order: tuple[int, ...], users: Users) -> Iterator[tuple[int, ...]]:
+    """Those that make a later permutation of the axes row-major."""
+    yield order
+    for user in users[node]:
+        if user is not None and isinstance(user.step, Permute):
+            yield from _orders(user, tuple([order[axis] for axis in user.step.axes]), users)
+
+
+def best_layout(node: Node, favourite: Layout, users: Users) -> Layout:
+    if not _copies(node, favourite, users):
+        return favourite
+    orders = _orders(node, tuple(range(len(node.shape))), users)
+    others = [Arrangement(order).layout(node.shape) for order in orders]
+    candidates = [favourite, *(each for each in others if suits(node, each, favourite))]
+    return min(candidates, key=lambda layout: _copies(node, layout, users))
+
+
+def places_in_results(outputs: Outputs, results: Mapping[str, Access]) -> dict[Node, Access]:
+    """Where a value would have to be written, for the views that follow to be an output."""
+    found: dict[Node, Access] = {}
+    for name, (node, _) in outputs.items():
+        layout: Layout | None = results[name].layout
+        while layout is not None and node not in found:
+            found[node] = results[name]._replace(layout=layout)
+            if isinstance(node.step, Permute):
+                node, layout = node.source, layout.permute(inverse_of(node.step.axes))
+            elif isinstance(node.step, Reshape):
+                node, layout = node.source, reshaped(layout, node.source.shape)
+    return found

@@ -1,0 +1,218 @@
+"""A graph for one engine and one set of sizes. To the rest of the library it is one call."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from primforge.api.backend import Backend
+from primforge.api.dispatch import Caller, Prepared, Result, byte_span
+from primforge.api.memory import Array, allocate
+from primforge.api.request import Request
+from primforge.api.resolve import Placed, overlaps_itself
+from primforge.core.description import Desc, element_type, layout_of, simplified
+from primforge.core.dtypes import F32, DType
+from primforge.core.errors import InvalidArgument, unknown_name
+from primforge.graph.arena import ARENA, placed_launches
+from primforge.graph.constants import Constants, Supply
+from primforge.graph.lowering import Lowered, Lowerer
+from primforge.graph.nodes import Outputs
+from primforge.ir.launch import Launch, Schedule
+from primforge.ir.stage import Access
+from primforge.ops.operation import Operation
+from primforge.targets.cpu import team
+
+
+class _Whole(Operation):
+    name = "graph"
+    inputs = main = ()
+
+
+WHOLE = _Whole()
+
+
+class _HostProgram(NamedTuple):
+    words: Array
+    arena_bytes: int
+
+
+def _with_an_arena(spare: list[Array]) -> Callable[..., Any]:
+    """The runner keeps only a small scratch between calls, and a model's may be large."""
+    launch = team.launch_function()
+
+    def run(program: _HostProgram, *arguments: Any) -> Any:
+        try:
+            arena = spare.pop()
+        except IndexError:
+            arena = allocate(program.arena_bytes)
+        if arena.size < program.arena_bytes:
+            arena = allocate(program.arena_bytes)
+        try:
+            return launch(program.words, *arguments, arena)
+        finally:
+            spare.append(arena)
+
+    return run
+
+
+def input_buffer(name: str) -> str:
+    return f"input {name!r}"
+
+
+def check_input(name: str, desc: Desc, dtype: str, shape: Sequence[int | None]) -> None:
+    if dtype != desc.dtype:
+        raise InvalidArgument(
+            f"{name} is {dtype}, and the graph was made for {desc.dtype}. Convert it with "
+            f"pf.reorder(x, dtype={desc.dtype!r})."
+        )
+    if len(shape) != len(desc.shape) or any(
+        wanted not in (None, size) for wanted, size in zip(desc.shape, shape, strict=True)
+    ):
+        raise InvalidArgument(
+            f"{name} has shape {tuple(shape)}, and the graph was made for {desc.shape}. "
+            "Describe a size that varies as None."
+        )
+
+
+def _is_alike(first: Placed, second: Placed) -> bool:
+    return first.dtype is second.dtype and simplified(first.layout) == simplified(second.layout)
+
+
+class Specialised(Caller):
+    def __init__(
+        self,
+        descs: Mapping[str, Desc],
+        shapes: Mapping[str, tuple[int, ...]],
+        outputs: Outputs,
+        backend: Backend,
+        store: Constants,
+    ) -> None:
+        """`outputs` have been through the passes. `shapes` are as `with_sizes` took them."""
+        self.descs = {input_buffer(name): desc for name, desc in descs.items()}
+        self.inputs = {
+            name: Placed(element_type(desc), layout_of(desc, shapes.get(name)))
+            for name, desc in descs.items()
+        }
+        self.results = {
+            name: Placed(node.dtype, arrangement.layout(node.shape))
+            for name, (node, arrangement) in outputs.items()
+        }
+        self.outputs, supply = outputs, Supply(store, backend)
+        self._lowerer = Lowerer(outputs, backend, supply)
+        self.lowered = self._lower(self.inputs, self.results)
+        super().__init__(Request(WHOLE, (), tuple(self.descs), save=True), backend, supply.buffers)
+        if backend.device is None:
+            self.launch = _with_an_arena(store.spare_arenas)
+        self._program = self._link(self.lowered, list(self.results))
+
+    def described_type(self, name: str) -> DType | None:
+        return element_type(self.descs[name]) if name in self.descs else None
+
+    def is_weak(self, number: int) -> bool:
+        return False
+
+    def _lower(
+        self, inputs: Mapping[str, Placed], results: Mapping[str, Placed], *exceptions: Any
+    ) -> Lowered:
+        return self._lowerer.lower(
+            {name: Access(input_buffer(name), *each) for name, each in inputs.items()},
+            {name: Access(f"output {name!r}", *each) for name, each in results.items()},
+            *exceptions,
+        )
+
+    def _buffers(self, fresh: Sequence[str], outs: Sequence[str] = ()) -> list[str]:
+        """In the order in which a call passes them."""
+        given, made = ([f"output {name!r}" for name in each] for each in (outs, fresh))
+        return [*self.names, *given, *self.constants, *made]
+
+    def _link(
+        self,
+        lowered: Lowered,
+        fresh: Sequence[str],
+        outs: Sequence[str] = (),
+        only: Launch | None = None,
+    ) -> Any:
+        launches = (
+            [only]
+            if only
+            else [each for task in lowered.tasks for each in placed_launches(task, lowered.offsets)]
+        )
+        buffers, size = self._buffers(fresh, outs), lowered.arena_bytes
+        if self.backend.device is not None:
+            return self.backend.link(Schedule(launches, {ARENA: size}), buffers)
+        return _HostProgram(self.backend.link(Schedule(launches), [*buffers, ARENA]), size)
+
+    def _check_out(self, name: str, out: Placed) -> None:
+        if name not in self.results:
+            raise unknown_name("a key of out", name, self.results)
+        dtype, layout = self.results[name]
+        if (out.dtype.name, out.layout.shape) != (dtype.name, layout.shape):
+            raise InvalidArgument(
+                f"out has {out.dtype.name} of shape {out.layout.shape} for {name!r}, which is "
+                f"{dtype.name} of shape {layout.shape}: they must be equal. Correct or omit it."
+            )
+        if not out.layout.is_empty and overlaps_itself(out.layout):
+            raise InvalidArgument(
+                f"out has elements that overlap for {name!r}. Each needs a place of its own: pass "
+                "a dense array."
+            )
+
+    def prepare(
+        self,
+        forms: Sequence[Placed | None],
+        fields: Sequence[str],
+        overlapped: Sequence[str] = (),
+        misaligned: Sequence[int] = (),
+    ) -> Prepared:
+        given = [form for form in forms if form]
+        inputs = dict(zip(self.inputs, given, strict=False))
+        outs = dict(zip(fields, given[len(inputs) :], strict=True))
+        for (name, desc), (dtype, layout) in zip(self.descs.items(), given, strict=False):
+            check_input(name, desc, dtype.name, layout.shape)
+        for name, out in outs.items():
+            self._check_out(name, out)
+        fresh, program = [name for name in self.results if name not in outs], self._program
+        if outs or misaligned or not all(map(_is_alike, given, self.inputs.values())):
+            buffers = self._buffers(fresh, fields)
+            unaligned = {buffers[number] for number in misaligned}
+            lowered = self._lower(inputs, self.results | outs, overlapped, unaligned)
+            program = self._link(lowered, fresh, fields)
+        results = tuple(
+            Result(name, self.results[name], byte_span(self.results[name])[1], as_tensor=False)
+            for name in fresh
+        )
+        spans = tuple(map(byte_span, given)) if outs else ()
+        return Prepared(program, results, None, F32, spans, frozenset())
+
+    def profile(self, values: Sequence[Any]) -> list[tuple[str, str, float]]:
+        """Each kernel's label, name and seconds, in one run on inputs that lie as described."""
+        lowered = self.lowered
+        launches = [
+            (task.label, each)
+            for task in lowered.tasks
+            for each in placed_launches(task, lowered.offsets)
+        ]
+        found = []
+        for (label, launch), run in zip(
+            launches, self._runs(values, [each for _, each in launches]), strict=True
+        ):
+            started = time.perf_counter()
+            run()
+            found.append((label, launch.implementation, time.perf_counter() - started))
+        return found
+
+    def _runs(self, values: Sequence[Any], launches: list[Launch]) -> list[Callable[[], object]]:
+        if (device := self.backend.device) is None:
+            _, *arguments = self.arguments(values, {})
+            programs = [self._link(self.lowered, list(self.results), (), at) for at in launches]
+            # Being given back last, the arena is also the one that the next kernel takes.
+            return [lambda each=each: self.launch(each, *arguments) for each in programs]  # type: ignore[misc]
+        from primforge.api.device_calls import DeviceCall  # Most processes never need it.
+
+        call = DeviceCall(self, values, {}, None)
+        device.wait(call.queue)
+        return [
+            lambda each=each: (each(), device.wait(call.queue))  # type: ignore[misc]
+            for each in call.launchers(call.queue)
+        ]
