@@ -19,6 +19,7 @@ from primforge.api.dispatch import (
 )
 from primforge.api.encoded_product import ENCODED
 from primforge.api.interchange import is_sparse
+from primforge.api.memory import Array
 from primforge.api.operations import OPERATIONS
 from primforge.api.request import Request, listed_sources, parse
 from primforge.api.tracing import trace
@@ -29,7 +30,7 @@ from primforge.core.errors import Error, InvalidArgument, Unsupported
 from primforge.core.foreign import plain_list, shown
 from primforge.graph import accounts, steps
 from primforge.graph.compiled import CompiledGraph, public_shape
-from primforge.graph.constants import Constants
+from primforge.graph.constants import Constants, as_array
 from primforge.graph.nodes import (
     Node,
     Opaque,
@@ -97,7 +98,8 @@ def _method(function: Callable[_Parameters, Any]) -> Callable[Concatenate[Graph,
                     f"{name}: a tensor is sparse, packed or grouped, and those of a graph are "
                     "dense. Make the operation an opaque() node, and call the function for it."
                 )
-        return function(*arguments, **keywords | {"engine": Recorder(graph._record)})
+        keywords["engine"] = Recorder(graph._record)
+        return function(*arguments, **keywords)
 
     del method.__wrapped__  # Its signature lacks the graph, and would be shown one short.
     return method
@@ -114,6 +116,7 @@ class Graph:
         self._outputs: Outputs = {}
         self._opaque: list[Node] = []
 
+    attention = _method(pf.attention)
     batch_norm = _method(pf.batch_norm)
     binary = _method(pf.binary)
     concat = _method(pf.concat)
@@ -172,7 +175,7 @@ class Graph:
         return Value(self, steps.slice_node(self._node(x, "x"), slices))
 
     def map(self, fn: Callable[..., Any], *operands: object, dtype: object = None) -> Value:
-        """`fn` of each element of the operands, which broadcast; written as for `pf.post.custom`."""
+        """`fn` of each element of the operands, which broadcast, as in `pf.post.custom`."""
         try:
             if not operands:
                 raise InvalidArgument("operands is empty: fn needs one, as in map(fn, x).")
@@ -218,6 +221,18 @@ class Graph:
 
     def __reduce_ex__(self, _: object) -> NoReturn:
         raise Unsupported("A Graph cannot be pickled or copied. Pickle what compile() returns.")
+
+    def _compile(self, outputs: Mapping[str, object], engine: object = None) -> CompiledGraph:
+        """For other outputs than the graph's own. A call passes all the inputs, used or not."""
+        nodes = {name: self._node(value, name) for name, value in outputs.items()}
+        wanted = {name: Output(node, row_major(len(node.shape))) for name, node in nodes.items()}
+        inputs = list(self._inputs.values())
+        return compile_nodes(inputs, wanted, engine, self._store, self._winograd)
+
+    def _known(self, value: object) -> Array | None:
+        """The elements, if they depend on no input."""
+        node = self._node(value, "value")
+        return as_array(node) if node.is_constant else None
 
     def _finished(self) -> Outputs:
         if not self._outputs:

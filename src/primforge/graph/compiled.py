@@ -63,7 +63,7 @@ class CompiledGraph:
         winograd: bool = False,
     ) -> None:
         self._inputs, self._outputs, self._store, self._winograd = inputs, outputs, store, winograd
-        self._engine = None if engine is None else Engine(engine)  # type: ignore[arg-type]
+        self._engine = None if engine is None else Engine(engine)
         steps = [each.step for each in inputs if isinstance(each.step, Input)]
         self._descs = {step.name: step.desc for step in steps}
         self._varying = [at for at, step in enumerate(steps) if None in step.desc.shape]

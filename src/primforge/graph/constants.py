@@ -62,21 +62,10 @@ def key_of(constant: Constant) -> Hashable:
     return dtype, layout, array.tobytes()
 
 
-def _owner(array: Array) -> tuple[bool, object]:
-    """Whether any array or buffer on the way to its memory is writeable, and the last of them."""
-    owner: Any = array
-    writeable = False
-    while isinstance(owner, np.ndarray | memoryview):
-        is_array = isinstance(owner, np.ndarray)
-        writeable |= owner.flags.writeable if is_array else not owner.readonly
-        if (base := owner.base if is_array else owner.obj) is None:
-            break
-        owner = base
-    return writeable, owner
-
-
 def _read_only_map(array: Array) -> mmap.mmap | None:
-    _, owner = _owner(array)
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
 
 

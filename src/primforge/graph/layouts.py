@@ -53,8 +53,8 @@ def places_in_results(outputs: Outputs, results: Mapping[str, Access]) -> dict[N
         layout: Layout | None = results[name].layout
         while layout is not None and node not in found:
             found[node] = results[name]._replace(layout=layout)
-            if isinstance(node.step, Permute):
-                node, layout = node.source, layout.permute(inverse_of(node.step.axes))
-            elif isinstance(node.step, Reshape):
+            if isinstance(step := node.step, Permute):
+                node, layout = node.source, layout.permute(inverse_of(step.axes))
+            elif isinstance(step, Reshape):
                 node, layout = node.source, reshaped(layout, node.source.shape)
     return found

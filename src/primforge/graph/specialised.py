@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -207,12 +208,14 @@ class Specialised(Caller):
             _, *arguments = self.arguments(values, {})
             programs = [self._link(self.lowered, list(self.results), (), at) for at in launches]
             # Being given back last, the arena is also the one that the next kernel takes.
-            return [lambda each=each: self.launch(each, *arguments) for each in programs]  # type: ignore[misc]
+            return [functools.partial(self.launch, each, *arguments) for each in programs]
         from primforge.api.device_calls import DeviceCall  # Most processes never need it.
 
         call = DeviceCall(self, values, {}, None)
         device.wait(call.queue)
-        return [
-            lambda each=each: (each(), device.wait(call.queue))  # type: ignore[misc]
-            for each in call.launchers(call.queue)
-        ]
+
+        def run(launch: Callable[[], object]) -> None:
+            launch()
+            device.wait(call.queue)
+
+        return [functools.partial(run, each) for each in call.launchers(call.queue)]

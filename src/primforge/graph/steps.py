@@ -63,7 +63,8 @@ def _sizes(given: Any, argument: str) -> tuple[int | None, ...]:
     sizes = [given] if listed is None else listed
     if len(sizes) > MAX_RANK:
         raise InvalidArgument(
-            f"{argument} has {len(sizes)} entries: a tensor has at most {MAX_RANK} axes. Merge some."
+            f"{argument} has {len(sizes)} entries: a tensor has at most {MAX_RANK} axes. "
+            "Merge some."
         )
     return tuple([None if size is None else checks.integer(size, argument) for size in sizes])
 

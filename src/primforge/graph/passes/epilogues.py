@@ -1,0 +1,81 @@
+"""A formula joins the stage before it as a post-op or, failing that, the reduction after it."""
+
+from __future__ import annotations
+
+from primforge.api.operations import OPERATIONS
+from primforge.api.request import Request
+from primforge.core.dtypes import F32, F64, U64
+from primforge.graph.nodes import Node, Users
+from primforge.graph.passes.chains import Terms, formula_of, is_broadcast, steps_in
+from primforge.graph.passes.matching import has_one_result, is_used_only_by
+from primforge.maths.post_ops import Formula, PostOp
+from primforge.ops.building import real_type
+from primforge.ops.elementwise import FED, Feeding
+
+_AFTER_POST_OPS = ("dst_scale", "dst_zero_point", "rounding_seed")
+_MOST_STEPS_TO_REPEAT = 8
+"""A softmax or a norm computes its source once for each pass."""
+
+
+def _takes(stage: Node, node: Node, users: Users) -> bool:
+    step = stage.step
+    if not isinstance(step, Request) or stage.is_constant or not has_one_result(stage):
+        return False
+    operation = step.operation
+    types = [stage.inputs[name].dtype for name in operation.main_names(stage.inputs)]
+    return (
+        (operation.takes_post_ops or OPERATIONS.get(operation.name) is operation)
+        and stage.shape == node.shape
+        and is_used_only_by(stage, node, users)
+        and stage.inputs.keys().isdisjoint(_AFTER_POST_OPS)
+        # The result's type has a say in how the stage computes, which must stay as it is.
+        and real_type(types, stage.dtype) is real_type(types, node.dtype)
+        and U64 not in (stage.dtype, node.dtype)
+    )
+
+
+def join_stage_before(node: Node, users: Users) -> None:
+    sources = list(node.inputs.values())
+    if (formula := formula_of(node)) is None:
+        return
+    stages = [each for each in sources if _takes(each, node, users)]
+    if not stages or not all(is_broadcast(each, node.shape) for each in sources):
+        return
+    stage, terms = stages[-1], Terms()
+    terms.read(stage)
+    value = formula.of(list(map(terms.read, sources)), terms.number)
+    request, others = stage.request, list(terms.operands)[1:]
+    suffixes = tuple([f"_{number}" for number in range(len(others))])
+    post_op = PostOp("formula", (Formula(value, tuple(terms.numbers)), stage.dtype), suffixes)
+    prefix = f"post{len(request.post_ops)}"
+    operands = {prefix + suffix: each for suffix, each in zip(suffixes, others, strict=True)}
+    step = request._replace(
+        names=(), post_ops=(*request.post_ops, post_op), dtypes=(("dst", node.dtype),)
+    )
+    origins = (*stage.origins, *node.origins)
+    node.become(Node(step, stage.inputs | operands, node.shape, node.dtype, origins))
+    for each in stage.inputs.values():
+        if each in users:
+            users[each] = [node if user is stage else user for user in users[each]]
+
+
+def join_stage_after(node: Node, users: Users) -> None:
+    if node.operation not in ("reduction", "softmax", "layer_norm") or not has_one_result(node):
+        return
+    source, request = node.source, node.request
+    inputs = {name: each for name, each in node.inputs.items() if name != "src"}
+    if (
+        (formula := formula_of(source)) is None
+        or users[source] != [node]
+        or source.dtype is not F32
+        or node.dtype is F64
+        or 0 in source.shape
+        or not inputs.keys().isdisjoint(("src_scale", "src_zero_point", "variance"))
+        or not any(each.shape == source.shape for each in source.inputs.values())
+        or (node.operation != "reduction" and steps_in(formula.value) > _MOST_STEPS_TO_REPEAT)
+    ):
+        return
+    inputs |= {f"term{number}": each for number, each in enumerate(source.inputs.values())}
+    feeding = Feeding(request.operation, request.parameters, formula, source.shape)
+    node.step = request._replace(operation=FED, parameters=feeding, names=())
+    node.inputs, node.origins = inputs, (*source.origins, *node.origins)
