@@ -335,7 +335,7 @@ def _launch(stage: Attention, first: int, blocks: int, vectors: int, cpu: Capabi
     arguments, end = (
         description.arguments,
         CACHE_LINE,
-    )  # A transpose may read before its plane.
+    )  # A transpose may read a little before.
     for name, (count, line) in lines.items():
         key: Hashable = (name, _PLANES.get(name, (0,))[0])
         arguments[name], arguments[key] = end, line
