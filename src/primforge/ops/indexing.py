@@ -11,7 +11,7 @@ from primforge.ir import stage as ir
 from primforge.ir.expr import Expr, constant
 from primforge.ir.stage import Access, Loaded, load_fact
 from primforge.maths.conversions import value_type
-from primforge.ops.building import Builder
+from primforge.ops.building import Builder, View, as_it_is
 
 _FASTEST_PACE = 4
 """Beyond this, most of what lies between the wanted elements would be loaded in vain."""
@@ -42,18 +42,25 @@ class Indexed:
     """A buffer of the stage's rank, whose `axes` may have other sizes than the stage's.
 
     `paces` may promise, for an axis, that its indices will be operands whose elements never fall,
-    and rise by at most so much from one to the next.
+    and rise by at most so much from one to the next. With a `view`, which places the other axes
+    among the stage's, the buffer may have any rank.
     """
 
     def __init__(
-        self, builder: Builder, access: Access, axes: Sequence[int], paces: Mapping[int, int] = {}
+        self,
+        builder: Builder,
+        access: Access,
+        axes: Sequence[int],
+        paces: Mapping[int, int] = {},
+        view: View = as_it_is,
     ) -> None:
         dimensions, self._dtype = list(access.layout.dimensions), value_type(access.dtype)
         own = {axis: dimensions[axis] for axis in axes}
         own = {axis: each for axis, each in own.items() if each.stride or each.blocks}
         for axis in axes:
             dimensions[axis] = Dimension(1, 0)
-        name = builder.add(access._replace(layout=Layout(tuple(dimensions), access.layout.offset)))
+        rest = Layout(tuple(dimensions), access.layout.offset)
+        name = builder.add(access._replace(layout=rest), view)
         order = sorted(own, key=lambda axis: own[axis].stride == 1 and not own[axis].blocks)
         self._digits = {axis: _Digits(builder, own[axis]) for axis in order}
         strides = [each.stride for each in own.values()]

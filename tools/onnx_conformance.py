@@ -1,0 +1,90 @@
+"""Run ONNX's backend node tests on primforge, and count how they end.
+
+A test passes, is refused with `pf.Unsupported`, or is wrong, as any other error counts too. The
+exit status is 1 if one is wrong. ONNX takes about a minute to generate the tests, so `--keep`
+stores them in a file for the next run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import pickle
+import random
+import re
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import primforge as pf
+from primforge.onnx import Backend
+
+
+def generated_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = load_model_tests(kind="node")
+    return [(it.name, it.model.SerializeToString(), it.data_sets, it.rtol, it.atol) for it in cases]
+
+
+def kept_cases(path):
+    if path is None:
+        return generated_cases()
+    if not path.exists():
+        path.write_bytes(pickle.dumps(generated_cases()))
+    return pickle.loads(path.read_bytes())
+
+
+def as_value(value):
+    if isinstance(value, onnx.TensorProto):
+        return numpy_helper.to_array(value)
+    if isinstance(value, list):
+        return [as_value(each) for each in value]
+    return None if value is None else np.asarray(value)
+
+
+def outcome(case, engine):
+    _, model, data_sets, rtol, atol = case
+    try:
+        prepared = Backend.prepare(onnx.ModelProto.FromString(model), engine)
+        for inputs, expected in data_sets:
+            results = prepared.run(as_value(list(inputs)))
+            Runner.assert_similar_outputs(as_value(list(expected)), results, rtol, atol)
+    except pf.Unsupported as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "wrong", f"{type(error).__name__}: {error}"
+    return "passed", ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only names that match this")
+    parser.add_argument("--engine", default="cpu")
+    parser.add_argument("--sample", type=int, metavar="COUNT", help="only so many, drawn at random")
+    parser.add_argument("--seed", type=int, default=0, help="of the sample")
+    parser.add_argument("--keep", type=Path, metavar="FILE", help="a pickle of your own to reuse")
+    parser.add_argument("--refused", action="store_true", help="also print why each was refused")
+    options = parser.parse_args()
+    cases = [each for each in kept_cases(options.keep) if re.search(options.pattern, each[0])]
+    if options.sample is not None:
+        cases = random.Random(options.seed).sample(cases, min(options.sample, len(cases)))
+    counts = collections.Counter(passed=0, refused=0, wrong=0)
+    for case in cases:
+        kind, reason = outcome(case, options.engine)
+        counts[kind] += 1
+        if kind == "wrong" or (kind == "refused" and options.refused):
+            print(f"{kind}: {case[0]}: {' '.join(reason.split())[:400]}", flush=True)
+    summary = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+    print(f"onnx {onnx.__version__} on {options.engine}: {len(cases):,} tests, {summary}")
+    return int(counts["wrong"] > 0 or not cases)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
