@@ -342,8 +342,9 @@ def _launch(stage: Attention, first: int, blocks: int, vectors: int, cpu: Capabi
         end += round_up(dtype.bytes_for(count * line), CACHE_LINE)
     arguments |= {"block": block, "last_block": first + (blocks - 1) * width}
     detail = f"{width} queries by {block} keys" + "".join(f", {name} staged" for name in staged)
+    count = grid(arguments, [*shape[:QUERY], blocks])
     return Launch(
-        "attention", detail, _generate, recipe, arguments, grid(arguments, [*shape[:QUERY], blocks]),
+        "attention", detail, _generate, recipe, arguments, count,
         nanoseconds(stage, blocks * vectors), end,
         description.shares_bytes([each.name for each in (*maths.writes, *maths.row_writes)]),
     )  # fmt: skip
