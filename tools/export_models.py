@@ -1,12 +1,14 @@
 """Fetch or export the ONNX models that the docs measure: python tools/export_models.py FOLDER.
 
 It needs huggingface_hub, onnxscript, torch and transformers. Models that exist are left alone.
+With --small it exports the same architectures in little, with seeded weights, and fetches nothing.
 """
 
 from __future__ import annotations
 
 import argparse
 import shutil
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -39,43 +41,66 @@ def export(path, model, inputs, axes, output, **fixed):
     )
 
 
-def export_classifier(path, name):
-    model = transformers.AutoModelForImageClassification.from_pretrained(name)
-    export(path, model, {"pixel_values": torch.randn(2, 3, 224, 224)}, {0: BATCH}, "logits")
+def export_classifier(path, model):
+    size = getattr(model.config, "image_size", 224)
+    export(path, model, {"pixel_values": torch.randn(2, 3, size, size)}, {0: BATCH}, "logits")
 
 
-def export_language_model(path, name):
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+def export_text_model(path, model, output="logits"):
     tokens = torch.randint(1000, (2, 16))
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    export(path, model, inputs, {0: BATCH, 1: SEQUENCE}, "logits", use_cache=False)
+    export(path, model, inputs, {0: BATCH, 1: SEQUENCE}, output, use_cache=False)
 
 
-def export_speech_encoder(path, name):
-    model = transformers.WhisperModel.from_pretrained(name).encoder
-    inputs = {"input_features": torch.randn(2, 80, 3000)}
-    export(path, model, inputs, {0: BATCH}, "last_hidden_state")
+def export_speech_encoder(path, model):
+    inputs = {"input_features": torch.randn(2, 80, 2 * model.config.max_source_positions)}
+    export(path, model.encoder, inputs, {0: BATCH}, "last_hidden_state")
 
 
-EXPORTS = {
-    "distilgpt2": (export_language_model, "distilbert/distilgpt2"),
-    "resnet50": (export_classifier, "microsoft/resnet-50"),
-    "vit": (export_classifier, "google/vit-base-patch16-224"),
-    "whisper_encoder": (export_speech_encoder, "openai/whisper-tiny"),
+CLASSIFIER = transformers.AutoModelForImageClassification
+KINDS = {
+    "distilgpt2": (export_text_model, transformers.AutoModelForCausalLM),
+    "minilm": (partial(export_text_model, output="last_hidden_state"), transformers.AutoModel),
+    "resnet50": (export_classifier, CLASSIFIER),
+    "vit": (export_classifier, CLASSIFIER),
+    "whisper_encoder": (export_speech_encoder, transformers.AutoModel),
+}
+PRETRAINED = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "resnet50": "microsoft/resnet-50",
+    "vit": "google/vit-base-patch16-224",
+    "whisper_encoder": "openai/whisper-tiny",
+}
+LAYERS = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}
+SMALL = {
+    "distilgpt2": transformers.GPT2Config(vocab_size=1000, **LAYERS),
+    "minilm": transformers.BertConfig(
+        vocab_size=1000, max_position_embeddings=1024, intermediate_size=96, **LAYERS
+    ),
+    "resnet50": transformers.ResNetConfig(
+        embedding_size=16, hidden_sizes=[32, 64], depths=[2, 2], num_labels=10, image_size=64
+    ),
+    "vit": transformers.ViTConfig(image_size=64, intermediate_size=96, num_labels=10, **LAYERS),
+    "whisper_encoder": transformers.WhisperConfig(
+        d_model=48, encoder_layers=2, encoder_ffn_dim=96, max_source_positions=100
+    ),
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, file in DOWNLOADS.items():
-        if not (path := folder / f"{name}.onnx").exists():
+    parser.add_argument("--small", action="store_true")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name, file in {} if options.small else DOWNLOADS.items():
+        if not (path := options.folder / f"{name}.onnx").exists():
             shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), path)
-    for name, (exporter, source) in EXPORTS.items():
-        if not (path := folder / f"{name}.onnx").exists():
-            exporter(path, source)
+    for name, source in (SMALL if options.small else PRETRAINED).items():
+        if not (path := options.folder / f"{name}.onnx").exists():
+            torch.manual_seed(0)
+            exporter, kind = KINDS[name]
+            exporter(path, (kind.from_config if options.small else kind.from_pretrained)(source))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
 """Run ONNX's backend node tests on primforge, and count how they end.
 
-A test passes, is refused with `pf.Unsupported`, or is wrong, as any other error counts too. The
-exit status is 1 if one is wrong. ONNX takes about a minute to generate the tests, so `--keep`
-stores them in a file for the next run.
+A test passes, is refused with `pf.Unsupported`, or is wrong, as any other error counts too. One
+that ONNX's own reference evaluator fails as well is counted apart, as unsound. The exit status is 1
+if one is wrong. ONNX takes about a minute to generate the tests, so `--keep` stores them in a file
+for the next run.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import functools
 import pickle
 import random
 import re
@@ -21,6 +23,7 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 import primforge as pf
 from primforge.onnx import Backend
@@ -49,17 +52,44 @@ def as_value(value):
     return None if value is None else np.asarray(value)
 
 
-def outcome(case, engine):
-    _, model, data_sets, rtol, atol = case
+def compare(expected, results, rtol, atol):
+    """ONNX's comparison, which cannot take a sequence of scalars apart by itself."""
+    assert len(results) == len(expected), "the numbers of outputs differ"
+    for wanted, found in zip(expected, results, strict=True):
+        if isinstance(wanted, list):
+            compare(wanted, found, rtol, atol)
+        else:
+            Runner.assert_similar_outputs([wanted], [found], rtol, atol)
+
+
+def check(case, prepare):
+    _, text, data_sets, rtol, atol = case
+    model = onnx.ModelProto.FromString(text)
+    run, names = prepare(model), [each.name for each in model.graph.input]
+    for inputs, expected in data_sets:
+        results = run(dict(zip(names, as_value(list(inputs)), strict=False)))
+        compare(as_value(list(expected)), results, rtol, atol)
+
+
+def is_sound(case):
     try:
-        prepared = Backend.prepare(onnx.ModelProto.FromString(model), engine)
-        for inputs, expected in data_sets:
-            results = prepared.run(as_value(list(inputs)))
-            Runner.assert_similar_outputs(as_value(list(expected)), results, rtol, atol)
+        with np.errstate(all="ignore"):
+            check(case, lambda model: functools.partial(ReferenceEvaluator(model).run, None))
+    except AssertionError:
+        return False
+    except Exception:  # The reference cannot run it, which says nothing about the test.
+        return True
+    return True
+
+
+def outcome(case, engine):
+    try:
+        check(case, lambda model: Backend.prepare(model, engine).run)
     except pf.Unsupported as error:
         return "refused", str(error)
     except Exception as error:
-        return "wrong", f"{type(error).__name__}: {error}"
+        is_excused = isinstance(error, AssertionError) and not is_sound(case)
+        return "unsound" if is_excused else "wrong", f"{type(error).__name__}: {error}"
     return "passed", ""
 
 
@@ -70,16 +100,16 @@ def main():
     parser.add_argument("--sample", type=int, metavar="COUNT", help="only so many, drawn at random")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="a pickle of your own to reuse")
-    parser.add_argument("--refused", action="store_true", help="also print why each was refused")
+    parser.add_argument("--verbose", action="store_true", help="name all that do not pass")
     options = parser.parse_args()
     cases = [each for each in kept_cases(options.keep) if re.search(options.pattern, each[0])]
     if options.sample is not None:
         cases = random.Random(options.seed).sample(cases, min(options.sample, len(cases)))
-    counts = collections.Counter(passed=0, refused=0, wrong=0)
+    counts = collections.Counter(passed=0, refused=0, unsound=0, wrong=0)
     for case in cases:
         kind, reason = outcome(case, options.engine)
         counts[kind] += 1
-        if kind == "wrong" or (kind == "refused" and options.refused):
+        if kind == "wrong" or (kind != "passed" and options.verbose):
             print(f"{kind}: {case[0]}: {' '.join(reason.split())[:400]}", flush=True)
     summary = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
     print(f"onnx {onnx.__version__} on {options.engine}: {len(cases):,} tests, {summary}")

@@ -12,9 +12,16 @@ import sys
 from collections.abc import Sequence
 
 import primforge as pf
-from primforge.cli import bench, cache, demo, info, replay
+from primforge.cli import bench, cache, demo, info, replay, run
 
-_COMMANDS = {"bench": bench, "cache": cache, "demo": demo, "info": info, "replay": replay}
+_COMMANDS = {
+    "bench": bench,
+    "cache": cache,
+    "demo": demo,
+    "info": info,
+    "replay": replay,
+    "run": run,
+}
 _INTERRUPTED = 130
 
 

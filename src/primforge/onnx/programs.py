@@ -50,27 +50,38 @@ def _shapes(feed: Any) -> Hashable:
     return None if feed is None else feed.shape
 
 
+def _named(name: str, result: Any, values: dict[str, Tensor]) -> Any:
+    """The result with a name in the place of each tensor, which is entered in `values`."""
+    if isinstance(result, list):
+        return [_named(f"{name}[{at}]", each, values) for at, each in enumerate(result)]
+    if result is not None:
+        values[name] = result
+    return None if result is None else name
+
+
+def _fetched(place: Any, fields: Mapping[str, Any]) -> Any:
+    if isinstance(place, list):
+        return [_fetched(each, fields) for each in place]
+    found = fields.get(place)
+    return found if found is None or isinstance(found, np.ndarray) else found.numpy()
+
+
 class Program:
     """A compiled graph, and how its outputs make up the model's."""
 
     def __init__(
         self, graph: Graph, results: Mapping[str, Any], checks: Sequence[Check], owner: Programs
     ) -> None:
-        outputs: dict[str, Output] = {}
-
-        def output(name: str, value: Any) -> Any:
-            if isinstance(value, list):
-                return [output(f"{name}[{at}]", each) for at, each in enumerate(value)]
-            if value is None:
-                return None
-            outputs[name] = Output(graph._node(value, name), row_major(len(value.shape)))
-            return name
-
-        self._results = [output(repr(name), each) for name, each in results.items()]
+        values: dict[str, Tensor] = {}
+        self._results = [_named(repr(name), each, values) for name, each in results.items()]
         self._checks = [
-            (output(f"check {at}", each.fault), each._replace(fault=None))
+            (_named(f"check {at}", each.fault, values), each._replace(fault=None))
             for at, each in enumerate(checks)
         ]
+        outputs = {
+            name: Output(graph._node(each, name), row_major(len(each.shape)))
+            for name, each in values.items()
+        }
         used = ordered(each.node for each in outputs.values())
         inputs = {node.step.name: node for node in used if isinstance(node.step, Input)}
         self._inputs = list(inputs)
@@ -84,21 +95,14 @@ class Program:
 
     def run(self, feeds: Feeds) -> list[Any]:
         fields = vars(self.compiled(*self.inputs(feeds).values()))
-
-        def fetched(place: Any) -> Any:
-            if isinstance(place, list):
-                return list(map(fetched, place))
-            found = fields.get(place)
-            return found if found is None or isinstance(found, np.ndarray) else found.numpy()
-
         for name, check in self._checks:
-            if (index := int(fetched(name))) != NO_FAULT:
+            if (index := int(_fetched(name, fields))) != NO_FAULT:
                 raise check.error(index)
-        return list(map(fetched, self._results))
+        return [_fetched(each, fields) for each in self._results]
 
 
 class _Probe(Program):
-    pass
+    """Its one output decides a shape."""
 
 
 class Programs:

@@ -34,6 +34,7 @@ Tensor: TypeAlias = Any
 NO_FAULT = S64.lowest
 _DEEPEST = 64
 _FORMULA = Formula()
+_UNREAD = np.zeros((), np.uint8)
 _TYPE_NAMES = {dtype: f"tensor({spelling(code)})" for dtype, code in CODES.items()}
 
 
@@ -71,9 +72,11 @@ def _type_of(value: Any) -> onnx.TypeProto:
 
 
 @functools.lru_cache(maxsize=256)
-def _standard_body(schema: Schema, opset: int, node: bytes, types: tuple[bytes, ...]) -> Body:
+def _standard_body(
+    schema: Schema, opsets: tuple[tuple[str, int], ...], node: bytes, types: tuple[bytes, ...]
+) -> Body:
     """The function that ONNX defines an operator by."""
-    source = schema.source
+    source, opset = schema.source, dict(opsets)[schema.source.domain]
     fixed = [each for each in source.function_opset_versions if each <= opset]
     built = [each for each in source.context_dependent_function_opset_versions if each <= opset]
     if built:
@@ -84,7 +87,10 @@ def _standard_body(schema: Schema, opset: int, node: bytes, types: tuple[bytes, 
     if not text:
         raise Unsupported("ONNX has no definition of it for these inputs and attributes.")
     reader = Reader(Files())
-    body = reader.function(onnx.FunctionProto.FromString(text), {"": opset})
+    proto = onnx.FunctionProto.FromString(text)
+    if source.domain and "" in dict(opsets):  # It holds the model's own graphs, of its opset.
+        proto.ClearField("opset_import")
+    body = reader.function(proto, dict(opsets))
     reader.refuse_unsupported()
     return body
 
@@ -105,6 +111,7 @@ class Walk:
     """What an operator's function works with."""
 
     node: Node
+    _attributes: dict[str, Any]
 
     def __init__(
         self, model: Model, graph: Graph, evaluate: Callable[[Tensor, list[Check]], Array]
@@ -140,6 +147,7 @@ class Walk:
             bound = self._bindings.get(value.name) if isinstance(value, Reference) else value
             if bound is not None:
                 attributes[name] = bound
+        self._attributes = attributes
         try:
             results = self._results(node, inputs, attributes)
             if any(node.outputs[len(results) :]):
@@ -161,17 +169,15 @@ class Walk:
         if node.schema:
             _check_types(node.schema, inputs)
         if (entry := OPERATORS.get((node.domain, node.kind))) is None:
-            return self.expand_definition(inputs, attributes)
+            return self.expand_definition(inputs)
         results = sizes.evaluate(node.kind, inputs, attributes)
         if results is None:
             results = entry.function(self, *inputs, **attributes)
         return results if isinstance(results, tuple) else (results,)
 
-    def expand_definition(
-        self, inputs: Sequence[Any], attributes: Mapping[str, Any]
-    ) -> tuple[Any, ...]:
+    def expand_definition(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """The current node's results, by the function that ONNX defines its operator by."""
-        node = self.node
+        node, attributes = self.node, self._attributes
         assert node.schema is not None
         proto = helper.make_node(
             node.kind,
@@ -186,8 +192,8 @@ class Walk:
             kind: Any = node.schema.kinds[name]
             proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
         types = tuple(_type_of(each).SerializeToString() for each in inputs)
-        opset = node.opsets[node.domain]
-        body = _standard_body(node.schema, opset, proto.SerializeToString(), types)
+        opsets = tuple(node.opsets.items())
+        body = _standard_body(node.schema, opsets, proto.SerializeToString(), types)
         return self._call(body, inputs, attributes)
 
     def _call(
@@ -209,6 +215,9 @@ class Walk:
 
     def held(self, constant: Array | Stored) -> Tensor:
         return self.graph.constant(constant) if isinstance(constant, Stored) else constant
+
+    def is_constant(self, value: Tensor) -> bool:
+        return isinstance(value, np.ndarray) or self.graph._node(value, "value").is_constant
 
     def known(self, value: Tensor) -> Array:
         """The elements, for they decide a shape. If feeds decide them, they join the cache key."""
@@ -256,8 +265,11 @@ class Walk:
         if min(shape, default=0) < 0:
             raise ValueError(f"the result would have the shape {tuple(shape)}")
         parameters = _FORMULA.parameters(function, arguments, tuple(shape), dtype.name, tuple(over))
-        tensors = {f"src{number}": each for number, each in enumerate(sources)}
-        return self.graph._apply(_FORMULA, parameters, tensors, dtype=dtype.name)
+        # A result is of its first input's kind, so there must be one even if nothing reads it.
+        tensors = {f"src{number}": each for number, each in enumerate(sources or [_UNREAD])}
+        value = self.graph._apply(_FORMULA, parameters, tensors, dtype=dtype.name)
+        self.graph._node(value, "value").origins = (parameters.label,)
+        return value
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         if tuple(shape) == x.shape:

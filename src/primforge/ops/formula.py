@@ -81,6 +81,10 @@ class Parameters(NamedTuple):
     dtype: str
     reduced: tuple[int, ...] = ()
 
+    @property
+    def label(self) -> str:
+        return self.function.__name__.strip("_").replace("_", " ")
+
 
 class Formula(Operation):
     name = "formula"
@@ -98,7 +102,7 @@ class Formula(Operation):
     def plan(self, parameters: Parameters, context: Context) -> Plan:
         function, arguments, shape, _, sizes = parameters
         builder, rank = Builder(context, (*shape, *sizes)), len(shape)
-        frame, label = Frame(builder, rank), function.__name__.strip("_").replace("_", " ")
+        frame, label = Frame(builder, rank), parameters.label
 
         def view(layout: Layout) -> Layout:
             return layout.spread(shape).permute([*range(rank), *[None] * len(sizes)])

@@ -1,6 +1,7 @@
 """The operators, a file for each family. Importing one enters its operators in the table."""
 
 from primforge.onnx.operators import (
+    attention,
     casts,
     control,
     elementwise,
@@ -10,12 +11,14 @@ from primforge.onnx.operators import (
     quantized,
     reductions,
     resizing,
+    sampling,
     scatters,
     shapes,
     windows,
 )
 
 __all__ = [
+    "attention",
     "casts",
     "control",
     "elementwise",
@@ -25,6 +28,7 @@ __all__ = [
     "quantized",
     "reductions",
     "resizing",
+    "sampling",
     "scatters",
     "shapes",
     "windows",

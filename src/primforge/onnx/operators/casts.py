@@ -8,9 +8,8 @@ import math
 from primforge.core.checks import choice
 from primforge.core.dtypes import BOOLEAN, E8M0, F8_E4M3, F8_E5M2, F32, S32, U32, DType
 from primforge.core.errors import InvalidArgument
-from primforge.ir.expr import Expr, round_even, where
+from primforge.ir.expr import Expr, where
 from primforge.maths.conversions import (
-    convert,
     decode,
     encode,
     largest_finite,
@@ -55,8 +54,9 @@ def _converted(x: Expr, dtype: DType, saturate: int, round_mode: str) -> Expr:
         return x
     if dtype.bits >= 8:
         return truncate(x) if x.dtype.is_float else x.cast(dtype)
-    whole = convert(round_even(x), S32) if x.dtype.is_float else x.cast(S32)
-    return (((whole - dtype.lowest) & 15) + dtype.lowest).cast(value_type(dtype))
+    if x.dtype.is_float:  # What is out of range is undefined. ONNX's reference makes it 0.
+        return where((x > dtype.lowest - 1) & (x < dtype.highest + 1), truncate(x), 0)
+    return (((x.cast(S32) - dtype.lowest) & 15) + dtype.lowest).cast(value_type(dtype))
 
 
 def converted(

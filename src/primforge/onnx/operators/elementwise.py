@@ -114,6 +114,10 @@ def compare(walk: Walk, left: Tensor, right: Tensor) -> Tensor:
 
 @operator("Where")
 def select(walk: Walk, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    is_whole = np.broadcast_shapes(condition.shape, x.shape, y.shape) == y.shape
+    is_by_row = condition.shape[-1:] == (1,) and walk.is_constant(condition)
+    if is_whole and is_by_row and not walk.known(condition).any():
+        return y  # ONNX's own attention zeroes masked rows so, which would hide it from the graph.
     return walk.map("where", _select, condition, x, y, dtype=dtype_of(x))
 
 

@@ -60,7 +60,7 @@ def _gather_elements(frame: Frame, axis: int) -> Expr:
 
 
 def corner(walk: Walk, data: Tensor, shape: Sequence[int], axis: int) -> Tensor:
-    """The part of `data` that indices of this shape lie over: all of `axis`, and the rest's start."""
+    """The part of `data` that indices of this shape lie over. It has all of `axis`."""
     others = [each for each in range(len(shape)) if each != axis]
     if len(shape) != len(data.shape) or any(shape[at] > data.shape[at] for at in others):
         raise ValueError("the indices reach past the data along another axis")

@@ -37,10 +37,12 @@ def gemm(
     transA: int,
     transB: int,
 ) -> Tensor:
-    if len(left.shape) != 2 or len(right.shape) != 2:
-        raise ValueError("both sides must be matrices")
+    rank = len(left.shape)
+    if len(right.shape) != 2:
+        raise ValueError("the right side must be a matrix")
     graph, dtype, real = walk.graph, dtype_of(left), real_for(left)
-    left = walk.permute(left, (1, 0)) if transA else left
+    if transA and rank > 1:
+        left = walk.permute(left, (*range(rank - 2), rank - 1, rank - 2))
     right = walk.permute(right, (1, 0)) if transB else right
     bias = bias if beta else None
     if alpha == 1 and (beta == 1 or bias is None):

@@ -108,7 +108,7 @@ def quantize(
 
 def _dynamic_scale(low: Expr, high: Expr) -> Expr:
     extent = greater(high, 0) - lesser(low, 0)
-    return where(extent == 0, 1, extent) / U8.highest
+    return where(extent == 0, 1, extent / U8.highest)
 
 
 def _dynamic_zero_point(low: Expr, scale: Expr) -> Expr:

@@ -16,6 +16,7 @@ from primforge.maths.conversions import value_type
 from primforge.maths.division import quotient, truncate
 from primforge.onnx import sizes
 from primforge.onnx.operators.axes import distinct_axes, one_axis, replaced
+from primforge.onnx.operators.elementwise import real_for
 from primforge.onnx.operators.shapes import flatten
 from primforge.onnx.table import operator
 from primforge.onnx.tensors import dtype_of
@@ -106,13 +107,15 @@ def reduce_logarithm(
 ) -> Tensor:
     if not dtype_of(x).is_float:
         raise Unsupported("the logarithm of integers is not supported. Cast them to a float.")
-    named, graph = _axes(walk, x, axes, noop_with_empty_axes), walk.graph
+    named, graph = tuple(_axes(walk, x, axes, noop_with_empty_axes)), walk.graph
+    real, dtype = real_for(x), dtype_of(x).name
     if walk.node.kind == "ReduceLogSum":
-        return graph.eltwise(reduced(walk, x, "sum", named, keepdims), "log")
+        total = graph.reduction(x, "sum", named, keepdims=bool(keepdims), dtype=real.name)
+        return graph.eltwise(total, "log", dtype=dtype)
     top = walk.map("finite or zero", _finite_or_zero, reduced(walk, x, "max", named, 1))
-    powers = walk.map("exp of difference", lambda x, top: elementary.exp(x - top), x, top)
-    total = reduced(walk, powers, "sum", named, keepdims)
-    return graph.binary(graph.eltwise(total, "log"), walk.reshape(top, total.shape), "add")
+    powers = walk.map("exp of difference", lambda x, y: elementary.exp(x - y), x, top, dtype=real)
+    total = graph.eltwise(reduced(walk, powers, "sum", named, keepdims), "log")
+    return graph.binary(total, walk.reshape(top, total.shape), "add", dtype=dtype)
 
 
 def _is_same(first: Expr, second: Expr) -> Expr:
@@ -149,6 +152,14 @@ def _mark(frame: Frame, axis: int) -> Expr:
     return frame.read(0, range(frame.rank)) == frame.position(axis)
 
 
+def _log_of_total(frame: Frame, axis: int) -> Expr:
+    """The largest term is 1. Adding it last keeps the digits of a log-probability near 0."""
+    shifted = frame.along(0, axis, frame.rank) - frame.read(1, range(frame.rank))
+    rest = frame.reduce("sum", where(shifted == 0, 0, elementary.exp_nonpositive(shifted)))
+    ties = frame.reduce("sum", where(shifted == 0, constant(1, rest.dtype), 0))
+    return elementary.log1p(rest + (ties - 1))
+
+
 @operator("Softmax", "LogSoftmax", "Hardmax")
 def softmax(walk: Walk, x: Tensor, *, axis: int) -> Tensor:
     rows, axis, kind = x, one_axis(axis, len(x.shape)), walk.node.kind
@@ -157,8 +168,12 @@ def softmax(walk: Walk, x: Tensor, *, axis: int) -> Tensor:
     if kind == "Hardmax":
         place = _extreme_place(walk, rows, axis, "max")
         result = walk.formula(_mark, [place], rows.shape, dtype_of(x), axis)
+    elif kind == "LogSoftmax":
+        top, over = reduced(walk, rows, "max", [axis], 1), [rows.shape[axis]]
+        total = walk.formula(_log_of_total, [rows, top], top.shape, real_for(x), axis, over=over)
+        result = walk.map("log softmax", lambda x, top, total: x - top - total, rows, top, total)
     else:
-        result = walk.graph.softmax(rows, axis, log=kind == "LogSoftmax")
+        result = walk.graph.softmax(rows, axis)
     return walk.reshape(result, x.shape)
 
 

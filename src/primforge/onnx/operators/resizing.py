@@ -70,6 +70,12 @@ class _Line(NamedTuple):
         return lesser(greater(convert(place, S64), 0), frame.number(self.size - 1))
 
 
+def cubic_weight(x: Expr, a: Expr | float) -> Expr:
+    """Keys' filter, at a distance."""
+    outer = where(x < 2, (((x - 5) * x + 8) * x - 4) * a, 0)
+    return where(x <= 1, ((a + 2) * x - (a + 3)) * x * x + 1, outer)
+
+
 class _Filter(NamedTuple):
     mode: str
     squeeze: float
@@ -88,10 +94,7 @@ class _Filter(NamedTuple):
     def weight(self, frame: Frame, line: _Line, axis: int) -> Expr:
         tap, a = self.tap(frame, line, axis), frame.number(self.cubic, F64)
         x = abs(tap - line.place(frame)) * frame.number(self.squeeze, F64)
-        weight = greater(1 - x, 0)
-        if self.mode == "cubic":
-            outer = where(x < 2, (((x - 5) * x + 8) * x - 4) * a, 0)
-            weight = where(x <= 1, ((a + 2) * x - (a + 3)) * x * x + 1, outer)
+        weight = cubic_weight(x, a) if self.mode == "cubic" else greater(1 - x, 0)
         is_inside = (tap >= 0) & (tap < frame.number(line.size, F64))
         return where(is_inside, weight, 0) if self.excludes_outside else weight
 

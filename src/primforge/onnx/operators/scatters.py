@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 import operator as python
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from primforge.core.checks import choice
-from primforge.core.dtypes import S64
+from primforge.core.dtypes import S64, U64
+from primforge.core.errors import Unsupported
 from primforge.ir.expr import Expr, constant, where
 from primforge.ir.stage import ReduceKind
-from primforge.maths.division import modulo
+from primforge.maths.division import modulo, quotient
 from primforge.maths.elementary import maximum, minimum
 from primforge.maths.reductions import identity
 from primforge.onnx.operators.axes import one_axis, replaced
@@ -56,13 +57,24 @@ def _combine_updates(frame: Frame, axis: int, reduction: str) -> Expr:
     return combine(frame.read(0, range(frame.rank)), total)
 
 
+def _average_updates(frame: Frame, axis: int) -> Expr:
+    own, update = frame.read(0, range(frame.rank)), frame.along(2, axis, frame.rank)
+    wide = own.dtype if own.dtype.is_float or own.dtype is U64 else S64
+    is_meant = _is_meant(frame, 1, axis)
+    total = frame.reduce("sum", where(is_meant, update.cast(wide), 0)) + own.cast(wide)
+    count = frame.reduce("sum", where(is_meant, constant(1, wide), 0)) + 1
+    return total / count if wide.is_float else quotient(total - modulo(total, count), count)
+
+
 def _scattered(
     walk: Walk, data: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str
 ) -> Tensor:
     """The indices and the updates broadcast to the data's shape on every other axis."""
     over, dtype = [indices.shape[axis]], dtype_of(data)
-    if choice(reduction, "reduction", ("none", *_REDUCTIONS)) != "none":
-        sources = [data, indices, updates]
+    sources = [data, indices, updates]
+    if choice(reduction, "reduction", ("none", "mean", *_REDUCTIONS)) == "mean":
+        return walk.formula(_average_updates, sources, data.shape, dtype, axis, over=over)
+    if reduction != "none":
         return walk.formula(
             _combine_updates, sources, data.shape, dtype, axis, reduction, over=over
         )
@@ -115,6 +127,34 @@ def scatter_slices(
     matrix, changes = walk.reshape(data, (math.prod(sizes), width)), (count, width)
     result = _scattered(walk, matrix, rows, walk.reshape(updates, changes), 0, reduction)
     return walk.reshape(result, data.shape)
+
+
+@operator("MaxUnpool", limits=_QUADRATIC)
+def unpool(
+    walk: Walk,
+    x: Tensor,
+    places: Tensor,
+    output_shape: Tensor = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    rank = len(kernel_shape)
+    steps = zip(x.shape[2:], kernel_shape, strides or [1] * rank, strict=True)
+    spatial = [
+        (count - 1) * stride + taps - sum(pads[axis::rank])
+        for axis, (count, taps, stride) in enumerate(steps)
+    ]
+    shape = [*x.shape[:2], *spatial]
+    if output_shape is not None and walk.integers(output_shape) != shape:
+        raise Unsupported(
+            f"output_shape is not {shape}, and runtimes disagree on what the indices then mean. "
+            "Leave it out, and pad the result."
+        )
+    zeros = walk.expand(number(0, dtype_of(x)), [math.prod(shape)])
+    places, x = (walk.reshape(each, [math.prod(x.shape)]) for each in (places, x))
+    return walk.reshape(scatter_elements(walk, zeros, places, x, axis=0), shape)
 
 
 def _update_cache(frame: Frame, axis: int, is_circular: bool) -> Expr:

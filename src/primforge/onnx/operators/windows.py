@@ -132,7 +132,20 @@ def _find_in_window(
     return image * frame.number(math.prod(sizes[2:])) + offset
 
 
-@operator("MaxPool", "AveragePool", "LpPool", since=2, limits=_AXES)
+def _floored(
+    x: Tensor, shape: Sequence[int], kernel: Sequence[int], placed: dict[str, Any]
+) -> tuple[tuple[int, int], ...]:
+    """The padding that gives a result of `shape` without `ceil_mode`."""
+    steps = placed["strides"], placed["dilation"], placed["padding"]
+    return tuple(
+        (before, max(after, (count - 1) * stride + (taps - 1) * dilation + 1 - before - size))
+        for count, size, taps, stride, dilation, (before, after) in zip(
+            shape[2:], x.shape[2:], kernel, *steps, strict=True
+        )
+    )
+
+
+@operator("MaxPool", "AveragePool", "LpPool", limits=_AXES)
 def pooling(
     walk: Walk,
     x: Tensor,
@@ -152,20 +165,21 @@ def pooling(
     placed["ceil_mode"] = bool(ceil_mode) and auto_pad in ("", "NOTSET")
     if walk.node.kind == "AveragePool":
         algorithm = "avg_include_padding" if count_include_pad else "avg_exclude_padding"
-        return graph.pooling(x, algorithm, kernel, **placed)
-    if walk.node.kind == "LpPool":
-        powers = graph.eltwise(graph.eltwise(x, "abs", dtype=real_for(x).name), "pow", 1.0, p)
-        if placed.pop("ceil_mode"):  # Windows that hang over the end must count all their taps.
-            shape = graph.pooling(x, "max", kernel, ceil_mode=True, **placed).shape
-            ends = zip(shape[2:], x.shape[2:], kernel, *placed.values(), strict=True)
-            placed["padding"] = tuple(
-                (before, (count - 1) * stride + (taps - 1) * dilation + 1 - before - size)
-                for count, size, taps, stride, dilation, (before, _) in ends
+        mean = graph.pooling(x, algorithm, kernel, **placed)
+        is_disputed = count_include_pad and max(placed["dilation"]) > 1
+        if is_disputed and _floored(x, mean.shape, kernel, placed) != placed["padding"]:
+            raise Unsupported(
+                "a dilated window hangs over the padding, and ONNX's reference and ONNX Runtime "
+                "count its taps differently. Pad explicitly, without ceil_mode."
             )
+        return mean
+    if walk.node.kind == "LpPool":
+        shape = graph.pooling(x, "max", kernel, **placed).shape
+        placed |= {"padding": _floored(x, shape, kernel, placed), "ceil_mode": False}
+        powers = graph.eltwise(graph.eltwise(x, "abs", dtype=real_for(x).name), "pow", 1.0, p)
         mean = graph.pooling(powers, "avg_include_padding", kernel, **placed)
-        return graph.eltwise(
-            mean, "pow", math.prod(kernel) ** (1 / p), 1 / p, dtype=dtype_of(x).name
-        )
+        factor = math.prod(kernel) ** (1 / p)
+        return graph.eltwise(mean, "pow", factor, 1 / p, dtype=dtype_of(x).name)
     top = graph.pooling(x, "max", kernel, **placed)
     if not walk.wants(1):
         return top
