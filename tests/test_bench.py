@@ -41,6 +41,7 @@ PROBLEMS = {
     "reduction": "7x5000:7x1",
     "reorder": "--dtag=axb 5x7x9",
     "resampling": "--alg=linear ic3ih5oh9",
+    "sdpa": "--mask=buffer 1x2x9x16:1x1x16x200:1x1x200x7",
     "shuffle": "--group=3 5x12x7",
     "softmax": "5x700",
     "sum": "--scales=0.3:2 5x7x9",
@@ -126,6 +127,7 @@ def test_long_sums_fit_a_narrow_result_so_that_a_lost_term_shows(line):
         ("--bnorm ic5ih3", "variance"),
         ("--gnorm g3ic6ih3", "mean"),
         ("--lnorm --flags=M 5x7", "variance"),
+        ("--sdpa --dir=FWD_D 1x2x3x4:1x2x4x5:1x2x5x4", "logsumexp"),
         ("--eltwise --attr-dropout=0.5:1 5x7", "mask"),
     ],
 )
@@ -193,6 +195,11 @@ def test_bounds_that_let_anything_pass_are_mistrusted():
         "--reduction --alg=norm_lp_sum,norm_lp_max --p=inf --eps=0.5 30x4:1x4 0x4:1x4",
         "--softmax --axis=-1 --alg=SOFTMAX_INF_AS_ZERO 40x3 --concat --axis=-2 2x3:4x3",
         "--lnorm --flags=G --attr-dropout=0.5:1:aBx4b 2x6x0",
+        "--sdpa --dt=f16:s8:u4:f32 --mask=buffer_1d+causal_bottom_right --mdt=boolean --scale=div "
+        "--attr-scales=key:15:f16:4x1+val:15:f32:1x2 --attr-zero-points=val:common:2 "
+        "--ktag=abDc4d --strides=::0x99x8x1: 2x4x3x8:2x2x8x9:2x2x9x6",
+        "--sdpa --dir=FWD_D --attr-dropout=0.25:2:undef:5 --strides=:99x45x1x9:: "
+        "1x2x9x8:1x2x8x5:1x2x5x3",
         "--mode=B --sum --inplace=true 3x4 --mode=I 3x4 --mode=R 3x4 --mode=S 3x4",
     ],
 )
@@ -242,6 +249,13 @@ def test_a_softmax_that_does_not_take_off_the_largest_is_wrong(dtype):
 def test_a_long_softmax_leaves_something_in_a_narrow_result(types):
     trial = trial_of(f"--softmax {types} --attr-scales=src:common:64 40x5000")
     assert trial.expected()["dst"].values.astype(np.float32).any(axis=1).mean() > 0.9
+
+
+def test_the_keys_of_sdpa_are_described_as_onednn_has_them():
+    call = call_of("--sdpa --attr-scales=key:12:f32:4x1 --mask=buffer_2d 2x3x5x8:2x3x8x7:2x3x7x6")
+    assert call.inputs["key"].desc() == pf.Desc((2, 3, 8, 7), "f32").permute((0, 1, 3, 2))
+    assert call.inputs["key_scale"].shape == (1, 1, 7, 2)
+    assert call.inputs["mask"].shape == (1, 1, 5, 7)
 
 
 @pytest.mark.parametrize("dtype", ["f32", "u8"])
@@ -317,6 +331,9 @@ def test_a_post_ops_parameters_default_to_zero_and_its_scale_multiplies():
         ("--conv --strides=:9x3x1: ic4oc4ih5kh3", "INVALID_ARGUMENTS", "3 strides"),
         ("--conv --strides=:3x24x6x1: g2ic4oc4iw5kw3", "UNIMPLEMENTED", "share no stride"),
         ("--conv ic9oc9iw999999999999kw99999999999", "INVALID_ARGUMENTS", "too large"),
+        ("--sdpa 1x1x3x4:1x1x5x4:1x1x5x4", "INVALID_ARGUMENTS", "BxHxDxT"),
+        ("--sdpa 3x4:4x5:5x4", "INVALID_ARGUMENTS", "BxHxDxT"),
+        ("--sdpa --attr-dropout=0.5:1 1x1x3x4:1x1x4x5:1x1x5x4", "UNIMPLEMENTED", "tag undef"),
         ("--eltwise --dir=BWD_D 2", "UNIMPLEMENTED", "backward"),
         ("--matmul --encoding=:packed+0.5: 2x2:2x2", "SKIPPED", "numbers of 8 bits"),
         ("--matmul --dt=s8 --encoding=packed:: 2x2:2x2", "SKIPPED", "only weights"),

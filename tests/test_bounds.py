@@ -57,6 +57,15 @@ def reduction(shape, axes):
     return Call("reduction", {"src": Operand(shape), "algorithm": "sum", "axes": axes})
 
 
+def attention(queries, keys, dtype="f32", **more):
+    arguments = {
+        "query": Operand((1, 2, queries, 19), fill="normal"),
+        "key": Operand((1, 1, keys, 19), dtype),
+        "value": Operand((1, 1, keys, 21), dtype),
+    }
+    return Call("attention", arguments | more)
+
+
 # Small random problems seldom reach these kernels, or their chunks, blocks and parts.
 AWKWARD = [
     Call("reorder", {"src": Operand((37, 71)), "out": Operand((37, 71), placement=BY_COLUMNS)}),
@@ -78,6 +87,8 @@ AWKWARD = [
     compressed(6, 136, 75, "s4", 8, source="u8"),
     Layer((1, 17, 4, 5), 19, 3, padding=1).call(),
     Layer((1, 19, 4, 5), 19, 3, padding=1, groups=19).call(),
+    attention(1, 1031, kv_lengths=Operand((1,), "s32", "counts")),
+    attention(19, 101, "f16", mask=Operand((19, 101), "boolean"), causal="bottom_right"),
     *[WINOGRAD_LAYERS["ragged"].call()] * ON_CPU,
 ]
 

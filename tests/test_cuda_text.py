@@ -72,6 +72,7 @@ PRIMITIVES = {
         IMAGES, of(128, 64, 3, 3, layout="any"), of(128), padding=1, post_ops=GELU, **on
     ),
     "direct_window": lambda **on: pf.Pooling(IMAGES, "max", 3, strides=2, padding=1, **on),
+    "attention": lambda **on: pf.Attention(*[of(2, 12, 1024, 64)] * 3, causal=True, **on),
 }
 
 
@@ -114,6 +115,18 @@ VISION = {
 @pytest.mark.parametrize("name", VISION)
 def test_a_vision_primitive_compiles_and_keeps_its_values_in_registers(compiling, name):
     getattr(pf, name)(**{"src": IMAGES} | VISION[name], engine=engines.engine_of(compiling))
+    assert compiling.texts
+    assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
+
+
+@pytest.mark.parametrize("queries", [1, 512])
+def test_attention_to_a_quantized_cache_compiles_and_stays_in_registers(compiling, queries):
+    cache, scales = of(2, 8, 4096, 128, dtype="s8", layout="acbd"), of(2, 8, 4096, 4, dtype="f16")
+    pf.Attention(
+        of(2, 32, queries, 128, dtype="bf16"), cache, cache, of(2, 1, 1, 4096, dtype="boolean"),
+        causal="bottom_right", kv_lengths=of(2, dtype="s32"), key_scale=scales, value_scale=scales,
+        engine=engines.engine_of(compiling),
+    )  # fmt: skip
     assert compiling.texts
     assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
 

@@ -147,6 +147,16 @@ LINES = {
         "--deconv --dir=FWD_I --alg=direct --dt=u8:s8:f32 --stag=acb --wtag=abcd --dtag=acb "
         "--attr-scales=wei:3 mb1_g2ic4oc6_iw4ow9kw3sw2dw0pw0",
     ),
+    "attention": (
+        "onednn_verbose,v1,primitive,exec,gpu,sdpa,ocl:micro,forward_inference,"
+        "query:f16::blocked:abcd::f0 key:s8::blocked:abcd::f0 val:f16::blocked:abcd::f0 "
+        "msk:f16::blocked:abcd::f0 dst:f16::blocked:acbd::f0,attr-scales:key:11:f16 "
+        "attr-scratchpad:user,alg:softmax_accurate msk:buffer_2d scl:div:f16:device,"
+        "1x2x3x8:1x2x8x5:1x2x5x8",
+        "--sdpa --dir=FWD_I --dt=f16:s8:f16:f16 --qtag=abcd --ktag=abcd --vtag=abcd --dtag=acbd "
+        "--mdt=f16 --mask=buffer_2d --scale=div --attr-scales=key:11:f16 --attr-scratchpad=user "
+        "1x2x3x8:1x2x8x5:1x2x5x8",
+    ),
     "release 1": (
         "dnnl_verbose,exec,cpu,matmul,gemm:jit,undef,src_f32::blocked:abc:f0 "
         "wei_f32::blocked:abc:f0 dst_f32::blocked:abc:f0,,,b2m3n4k5",
@@ -201,7 +211,8 @@ def test_a_line_of_ours_gives_its_command_which_runs(name, replay, capsys):
     assert commands(log) == [expected]
     status, printed, _ = replay(log)
     assert status == 0
-    assert ("# approximate: " in printed) == name.startswith(("sparse", "scale before", "aligned"))
+    approximate = ("sparse", "scale before", "aligned", "cache")
+    assert ("# approximate: " in printed) == name.startswith(approximate)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +227,23 @@ def test_sizes_that_benchdnn_would_misread_are_left_out(call, reason, capsys):
         call()
     [given] = tally(capsys.readouterr().out).left_out
     assert reason in given
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "is_exact"),
+    [
+        ((2, 3, 4, 4), "buffer", True),
+        ((4, 4), "buffer_2d", True),
+        ((2, 1, 4, 4), "buffer_2d", False),
+        ((2, 1, 1, 4), "buffer_1d", False),
+    ],
+)
+def test_a_mask_of_attention_becomes_the_nearest_of_benchdnns(shape, name, is_exact, capsys):
+    with verbose("1"):
+        pf.attention(*[ones(2, 3, 4, 8)] * 3, ones(*shape))
+    [command] = tally(capsys.readouterr().out).problems
+    assert f"--mask={name}" in command.words
+    assert is_exact == (not command.differences)
 
 
 def test_computed_scales_replay(replay, capsys):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import strategies as st
 
 from tests.support import strategies, vision_strategies
+from tests.support.attention_strategies import attentions
 from tests.support.strategies import SEED, Dice, cases
 
 VISION = {
@@ -28,18 +29,20 @@ PRIMITIVES = {
     "layer_norm": strategies.layer_norms,
     "concat": strategies.concats,
     "sum": strategies.sums,
+    "attention": attentions,
     **VISION,
 }
+_SLOW = {"attention", *VISION}
 
 
 def _share(name, count):
-    """Vision primitives get fewer cases: they compile slowly, and share their attributes' code."""
-    return count / 5 if name in VISION else count
+    """Some get fewer cases: they compile slowly, and share their attributes' code."""
+    return count / 5 if name in _SLOW else count
 
 
 def dice_for(name, configuration, count, purpose=""):
     """Dice for a primitive's share of `count` cases. A small share differs by configuration."""
-    purpose += f"{name} {configuration} " * (name in VISION)
+    purpose += f"{name} {configuration} " * (name in _SLOW)
     kinds = range(max(1, round(_share(name, count))))
     return [Dice(f"{SEED} {purpose}{kind}", 0) for kind in kinds]
 

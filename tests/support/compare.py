@@ -89,6 +89,10 @@ def sample(shape, dtype="f32", fill="small", seed=0):
         values = 2.0 ** random.integers(-2, 3, shape)
     elif fill == "positive":
         values = random.uniform(0.6, 3, shape)
+    elif fill == "masking":
+        values = np.where(random.random(shape) < 0.3, -np.inf, random.integers(-8, 9, shape) / 4)
+    elif fill == "counts":  # Of keys, with a few beyond either end.
+        values = random.integers(-2, random.choice([12, 120], shape))
     elif fill == "signs":  # With so few twos that no product overflows, however long.
         twos = random.random(shape) * math.prod(shape) < 12
         values = random.choice([-1, 1], shape) * (1 + twos)

@@ -161,6 +161,35 @@ CASES = {
         "scales:f32,2x3",
         "--sum --sdt=f32:f32 --ddt=f32 --stag=ab:any --dtag=ab --strides=:0x1: --scales=0.5 2x3",
     ),
+    "attention": (
+        lambda: pf.attention(
+            ones(2, 4, 3, 8),
+            ones(2, 2, 5, 8, dtype="i1"),
+            ones(2, 2, 5, 6),
+            causal="bottom_right",
+            key_scale=ones(2, 2, 5, 2),
+            value_scale=2.0,
+            save=True,
+        ),
+        "sdpa,forward_training,query:f32::blocked:abcd::f0 key:s8::blocked:abdc::f0 "
+        "val:f32::blocked:abcd::f0 dst:f32::blocked:abcd::f0,attr-scales:key:15:f32:4x1+val:0:f32,"
+        "alg:softmax_accurate_inf_as_zero msk:causal_bottom_right scl:mul:f32:host,"
+        "2x4x3x8:2x2x8x5:2x2x5x6",
+        "--sdpa --dir=FWD_D --dt=f32:s8:f32:f32 --qtag=abcd --ktag=abdc --vtag=abcd --dtag=abcd "
+        "--mask=causal_bottom_right --attr-scales=key:15:f32:4x1+val:common:0.5 "
+        "2x4x3x8:2x2x8x5:2x2x5x6",
+    ),
+    "cache with two masks": (
+        lambda: pf.attention(
+            IMAGE, IMAGE, IMAGE, ones(5, dtype="?"), causal=True, kv_lengths=[3, 4]
+        ),
+        "sdpa,forward_inference,query:f32::blocked:abcd::f0 key:f32::blocked:abdc::f0 "
+        "val:f32::blocked:abcd::f0 msk:boolean::blocked:abcd::f0_mask8 "
+        "kv_lengths:s64::blocked:a::f0 dst:f32::blocked:abcd::f0,,alg:softmax_accurate_inf_as_zero "
+        "msk:buffer_1d also_msk:causal_top_left scl:mul:f32:host,2x16x5x7:2x16x7x5:2x16x5x7",
+        "--sdpa --dir=FWD_I --dt=f32:f32:f32:f32 --qtag=abcd --ktag=abdc --vtag=abcd --dtag=abcd "
+        "--mdt=boolean --mask=buffer_1d+causal_top_left 2x16x5x7:2x16x7x5:2x16x5x7",
+    ),
     "convolution": (
         lambda: pf.convolution(
             IMAGE,

@@ -113,6 +113,21 @@ def _layer_norm(tensors: Tensors, parameters: tuple[float, bool, bool]) -> Field
     return Fields(descriptors, tensors.sizes("src"), f"flags:{flags} eps:{number(eps)}")
 
 
+def _attention(tensors: Tensors, parameters: tuple[Any, ...]) -> Fields:
+    """oneDNN's keys are transposed, and it has either a mask in memory or a causal one."""
+    tensors.permute("key", (0, 1, 3, 2))
+    descriptors = [*map(tensors.descriptor, ("query", "key")), tensors.descriptor("value", "val")]
+    masks = [f"causal_{parameters[0]}"] if parameters[0] else []
+    if "mask" in tensors:
+        tensors.widen(4, "mask")
+        descriptors.append(tensors.masked_descriptor("mask", "msk"))
+        masks.insert(0, "buffer_1d" if tensors.shape("mask")[2] == 1 else "buffer_2d")
+    descriptors += [tensors.descriptor(name) for name in ("kv_lengths", "dst") if name in tensors]
+    settings = [f"{name}:{mask}" for name, mask in zip(("msk", "also_msk"), masks, strict=False)]
+    auxiliary = " ".join(["alg:softmax_accurate_inf_as_zero", *settings, "scl:mul:f32:host"])
+    return Fields(descriptors, tensors.sizes("query", "key", "value"), auxiliary)
+
+
 def _listed(tensors: Tensors) -> tuple[list[str], list[str]]:
     names = tensors.request.operation.main_names(tensors.layouts)
     return names, [*(tensors.descriptor(name, "src") for name in names), tensors.descriptor("dst")]
@@ -133,6 +148,7 @@ def _sum(tensors: Tensors, _: tuple[()]) -> Fields:
 
 
 KINDS = {
+    "attention": Kind("sdpa", _attention, has_direction=True),
     "batch_norm": Kind("batch_normalization", vision.batch_norm, has_direction=True),
     "binary": Kind("binary", _binary),
     "concat": Kind("concat", _concat),

@@ -215,7 +215,7 @@ class Tensors:
                 attribute = f"post-op-{attribute}"
             elif name == "src_scale" and operation.name in _SCALED_AFTER:
                 attribute = "prescales"
-            label = {"src": "src0", "weights": "wei"}.get(owner, owner)
+            label = {"src": "src0", "weights": "wei", "value": "val"}.get(owner, owner)
             label = f"m{owner}" if operation.takes_list and owner.startswith("src") else label
             found.setdefault(attribute, []).append(self._quantization(name, label))
         return found

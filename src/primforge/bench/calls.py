@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import primforge as pf
 from primforge.bench import fills, reference
-from primforge.bench.cases import Meaningless, Operand, masked
+from primforge.bench.cases import Meaningless, Operand, masked, transposed
 from primforge.bench.problems import Problem
 from primforge.bench.reference.conversion import Array
 from primforge.bench.reference.estimate import Estimate
@@ -76,7 +76,8 @@ class Call:
                 self._add_computed_scale(f"{argument} {kind}", mask, dtype, groups)
                 continue
             first = next(iter(self.case.inputs))
-            name = {"wei": "weights", "src": first}.get(argument, argument.removeprefix("m"))
+            ours = {"wei": "weights", "val": "value", "src": first}
+            name = ours.get(argument, argument.removeprefix("m"))
             tensor = self.case.dst if name == "dst" else self.case.inputs.get(name)
             if tensor is None:
                 raise pf.InvalidArgument(
@@ -84,7 +85,9 @@ class Call:
                     f"{kind.replace('_', ' ')}. Leave it out."
                 )
             filters = self.case.filters if name == "weights" else None
-            shape = _grouped(self._shape(name, mask, (filters or tensor).shape), groups, argument)
+            turn = transposed if name in self.case.transposed else tuple
+            whole = turn((filters or tensor).shape)
+            shape = turn(_grouped(self._shape(name, mask, whole), groups, argument))
             operand = Operand(filters.our_shape(shape) if filters else shape, dtype, fill=fill)
             if value is not None:
                 operand = Operand((), dtype, fill=fills.constant(value))

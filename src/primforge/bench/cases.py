@@ -117,11 +117,17 @@ class Case:
     """A convolution's weights as oneDNN has them, to which their masks and groups refer."""
     post_ops: tuple[PostOp, ...] = ()
     """Those that the driver's own options stand for. They come before the others."""
+    transposed: tuple[str, ...] = ()
+    """The inputs whose last two axes oneDNN has the other way round, as do masks and groups."""
 
 
 def masked(shape: Shape, bits: int) -> Shape:
     """The shape that varies along the axes whose bits are set."""
     return tuple(size if bits >> axis & 1 else 1 for axis, size in enumerate(shape))
+
+
+def transposed(shape: Shape) -> Shape:
+    return (*shape[:-2], *shape[-2:][::-1])
 
 
 def widened(shapes: Sequence[Shape]) -> list[Shape]:

@@ -1,6 +1,7 @@
 """A driver is a module with a `DRIVER`: its options, its descriptor, and what a problem calls."""
 
 from primforge.bench.drivers import (
+    attention,
     batch_norm,
     binary,
     concat,
@@ -24,6 +25,7 @@ from primforge.bench.drivers import (
 )
 
 _MODULES = (
+    attention,
     batch_norm,
     binary,
     concat,

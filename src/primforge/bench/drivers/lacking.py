@@ -8,7 +8,7 @@ from primforge.bench.problems import Driver, Problem
 from primforge.bench.syntax import options
 from primforge.bench.syntax.values import Descriptor
 
-_NAMES = ("brgemm", "graph", "rnn", "sdpa", "zeropad")
+_NAMES = ("brgemm", "graph", "rnn", "zeropad")
 
 
 def _build(problem: Problem) -> Case:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from primforge.bench.logs import vision
+from primforge.bench.logs.attention import attention
 from primforge.bench.logs.attributes import SCALE, activation, number
 from primforge.bench.logs.options import (
     DIRECTIONS,
@@ -256,13 +257,13 @@ KINDS: dict[str, Callable[[Problem], list[str]] | None] = {
     "reduction": _reduction,
     "reorder": _reorder,
     "resampling": vision.resampling,
+    "sdpa": attention,
     "shuffle": vision.shuffle,
     "softmax": _softmax,
     "sum": _sum,
     "gated_mlp": None,
     "gemm": None,
     "rnn": None,
-    "sdpa": None,
     "zero_pad": None,
 }
 """By their names in a log. None is a kind that is spelt right, and has no driver yet."""

@@ -6,6 +6,7 @@ as exact integers, with the rounding error that a correct kernel may have added 
 """
 
 from primforge.bench.reference.activations import ACTIVATIONS, activate
+from primforge.bench.reference.attention import attention, attention_logsumexp
 from primforge.bench.reference.attributes import (
     BINARY,
     Binary,
@@ -60,6 +61,8 @@ __all__ = [
     "Stochastic",
     "Sum",
     "activate",
+    "attention",
+    "attention_logsumexp",
     "batch_norm",
     "batch_norm_statistics",
     "binary",

@@ -44,7 +44,10 @@ _post_op_kind = one_of(
 )
 _argument = one_of(
     "the argument",
-    ("src", "src1", "wei", "dst", "msrc0", "attr_post_op_dw_wei", "attr_post_op_dw_dst"),
+    (
+        *("src", "src1", "wei", "dst", "msrc0", "query", "key", "val"),
+        *("attr_post_op_dw_wei", "attr_post_op_dw_dst"),
+    ),
     {"src0": "src"},
 )
 _rounded_argument = one_of("the argument", ("dst", "diff_src", "diff_weights"))
