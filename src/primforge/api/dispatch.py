@@ -152,6 +152,7 @@ class Caller:
         # The cache outlives a primitive, and must not keep its constants alive.
         self._token = object()
         self.launch: Any = team.launch_function() if backend.device is None else None
+        self.allocate: Callable[[int], Array] = allocate
         self._log = _log()
         if self._log and self.launch:
             self.launch = self._log.launch_function(request.operation.name, self.launch)
@@ -288,7 +289,7 @@ class Caller:
         arrays += self._constant_arrays
         export, results = exporter(values[0]) if values else self.default_exporter(), dict(outs)
         for field, (dtype, layout), nbytes, as_tensor in prepared.results:
-            arrays.append(allocate(nbytes))
+            arrays.append(self.allocate(nbytes))
             results[field] = (wrap if as_tensor else export)(Memory(dtype, layout, arrays[-1]))
         return [prepared.program, self.packaged(results), *arrays]
 

@@ -12,9 +12,9 @@ from primforge.api.backend import backend_for
 from primforge.api.creation import implementation_of
 from primforge.api.dispatch import name_the_operation
 from primforge.api.engines import Engine
-from primforge.api.interchange import needs_copy
+from primforge.api.interchange import ingest, needs_copy
 from primforge.api.memory import pinned_view
-from primforge.api.placement import choose_device
+from primforge.api.placement import choose_device, home_of
 from primforge.api.request import by_field
 from primforge.core import checks
 from primforge.core.cache import BoundedCache
@@ -42,6 +42,14 @@ def public_shape(node: Node) -> tuple[int | None, ...]:
     return tuple([size if isinstance(size, int) else None for size in node.shape])
 
 
+def _shape_of(value: Any, name: str) -> tuple[Any, ...]:
+    if type(value) is np.ndarray:
+        return value.shape
+    if home_of(value) is not None:
+        return Desc.of(value).shape
+    return ingest(value, input_buffer(name)).layout.shape
+
+
 class CompiledGraph:
     """A whole graph as one primitive. It is immutable, safe to share, and can be pickled."""
 
@@ -66,7 +74,7 @@ class CompiledGraph:
         self._engine = None if engine is None else Engine(engine)
         steps = [each.step for each in inputs if isinstance(each.step, Input)]
         self._descs = {step.name: step.desc for step in steps}
-        self._varying = [at for at, step in enumerate(steps) if None in step.desc.shape]
+        self._varying = {at: step.name for at, step in enumerate(steps) if None in step.desc.shape}
         self._specialised: BoundedCache[Specialised] = BoundedCache(_SETS_OF_SIZES)
         self._latest: Specialised | None = None
         if not self._varying:
@@ -75,8 +83,7 @@ class CompiledGraph:
     def _for(self, shapes: tuple[tuple[int, ...], ...], device: Any) -> Specialised:
         found = self._specialised.get((shapes, device))
         if found is None:
-            names = list(self._descs)
-            sizes = {names[at]: shape for at, shape in zip(self._varying, shapes, strict=True)}
+            sizes = dict(zip(self._varying.values(), shapes, strict=True))
             for name, shape in sizes.items():
                 desc = self._descs[name]
                 check_input(input_buffer(name), desc, desc.dtype, shape)
@@ -120,10 +127,7 @@ class CompiledGraph:
                     "which it is for. Pass a dict by name."
                 )
             outs = dict.fromkeys(self._outputs, out)
-        shapes: Any = tuple(
-            values[at].shape if type(values[at]) is np.ndarray else Desc.of(values[at]).shape
-            for at in self._varying
-        )
+        shapes = tuple([_shape_of(values[at], name) for at, name in self._varying.items()])
         device = choose_device(self._engine, stream, [*values, *outs.values()])
         return self._for(shapes, device), values, outs, stream
 

@@ -7,6 +7,7 @@ mapped file that they have read are given back.
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import weakref
 from collections.abc import Hashable
@@ -17,11 +18,13 @@ import numpy as np
 from primforge.api.backend import Backend, backend_for
 from primforge.api.creation import own_copy
 from primforge.api.dispatch import Caller, Record
+from primforge.api.functions import reorder
 from primforge.api.memory import BYTE, Array, Memory, address_of, allocate, flattened
 from primforge.api.request import Request
 from primforge.api.tensor import Tensor, wrap
 from primforge.core.layout import Arrangement, Layout
 from primforge.graph.nodes import Constant, Node, Part, ordered
+from primforge.graph.pools import Pools
 from primforge.graph.views import View
 from primforge.ops.operation import row_major
 
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 _LARGEST_KNOWN_BY_CONTENT = 256
 _SMALLEST_USED_IN_PLACE = 1 << 20
 """Bytes. Anything smaller is worth a copy that is aligned."""
+_PIECE_BYTES = 8 << 20
 
 
 class Known:
@@ -49,8 +53,7 @@ class Constants:
 
     def __init__(self) -> None:
         self.known: weakref.WeakValueDictionary[Hashable, Known] = weakref.WeakValueDictionary()
-        self.spare_arenas: list[Array] = []
-        """Fresh pages are slow to touch, so a call leaves its intermediates' memory here."""
+        self.pools = Pools()
 
 
 def key_of(constant: Constant) -> Hashable:
@@ -102,8 +105,8 @@ def _seen_through(node: Node, step: View, memory: Memory) -> Memory:
     return memory._replace(layout=layout)
 
 
-def evaluate(root: Node, arrangement: Arrangement | None = None) -> Memory:
-    """The values on the host. If the last step computes them, it writes them in `arrangement`."""
+def evaluate(root: Node, result: Memory | None = None) -> Memory:
+    """The values on the host. If the last step computes them, it may be told where to write."""
     values: dict[Node, dict[str, Memory]] = {}
     for node in ordered([root]):
         step = node.step
@@ -113,12 +116,9 @@ def evaluate(root: Node, arrangement: Arrangement | None = None) -> Memory:
             values[node] = {"dst": values[node.source][step.field]}
         elif isinstance(step, View):
             values[node] = {"dst": _seen_through(node, step, values[node.source]["dst"])}
-        elif node is root and arrangement is not None:
-            layout = arrangement.layout(node.shape)
-            run = allocate(node.dtype.bytes_for(layout.span()[1]), zeroed=node.dtype.bits < 8)
-            values[node] = _run(node, values, {"dst": wrap(Memory(node.dtype, layout, run))})
         else:
-            values[node] = _run(node, values, {})
+            outs = {"dst": wrap(result)} if result and node is root else {}
+            values[node] = _run(node, values, outs)
     return values[root]["dst"]
 
 
@@ -127,19 +127,53 @@ def as_array(node: Node) -> Array:
     return wrap(flattened(own_copy(evaluate(node), row_major(len(node.shape))))).numpy()
 
 
+def _pack(source: Memory, result: Memory) -> None:
+    """In pieces, so that a mapped file and its copy are never both in memory whole."""
+    shape = source.layout.shape
+    nbytes = source.dtype.bytes_for(math.prod(shape))
+    pieces = [(source, result)]
+    if nbytes >= 2 * _PIECE_BYTES:
+        axis = next(axis for axis in source.layout.memory_order() if shape[axis] > 1)
+        unit, pieces = result.layout.dimensions[axis].block_size, []
+        step = -(-shape[axis] * _PIECE_BYTES // (nbytes * unit)) * unit
+        for first in range(0, shape[axis], step):
+            sizes, corner = list(shape), [0] * len(shape)
+            sizes[axis], corner[axis] = min(step, shape[axis] - first), first
+            one, other = (each.layout.subtensor(sizes, corner) for each in (source, result))
+            pieces.append((source._replace(layout=one), result._replace(layout=other)))
+    for piece, place in pieces:
+        reorder(wrap(flattened(piece)), out=wrap(place))
+        _give_back_pages(piece)
+
+
+def _on_the_host(node: Node, arrangement: Arrangement | None) -> Memory:
+    is_computed = isinstance(node.step, Request)
+    if arrangement is None:
+        memory = evaluate(node)
+        is_large = node.dtype.bytes_for(math.prod(node.shape)) >= _SMALLEST_USED_IN_PLACE
+        if is_computed or (is_large and not memory.dtype.unpacked):
+            return memory
+        return own_copy(memory, Arrangement(memory.layout.memory_order()))
+    layout = arrangement.layout(node.shape)
+    # No piece owns the padding, so that must start as zero.
+    run = allocate(node.dtype.bytes_for(layout.span()[1]), zeroed=True)
+    result = Memory(node.dtype, layout, run)
+    memory = evaluate(node, result)
+    if not is_computed:
+        _pack(memory, result)
+    return result
+
+
 def _form(node: Node, arrangement: Arrangement | None, backend: Backend) -> Memory | DeviceMemory:
-    memory = evaluate(node, arrangement)
-    chosen = arrangement or Arrangement(memory.layout.memory_order())
-    form: Memory | DeviceMemory = memory
-    if backend.device is not None:
+    form: Memory | DeviceMemory
+    if backend.device is None:
+        form = _on_the_host(node, arrangement)
+    else:
         from primforge.api.device_tensor import constant_copy  # Most processes never need it.
 
+        memory = evaluate(node)
+        chosen = arrangement or Arrangement(memory.layout.memory_order())
         form = constant_copy(memory, chosen, backend.device)
-    elif not isinstance(node.step, Request):
-        is_large = node.dtype.bytes_for(memory.layout.span()[1]) >= _SMALLEST_USED_IN_PLACE
-        if arrangement is None and is_large and not memory.dtype.unpacked:
-            return memory
-        form = own_copy(memory, chosen)
     for each in ordered([node]):
         if isinstance(each.step, Constant):
             _give_back_pages(each.step.memory)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from primforge.api.backend import Backend
 from primforge.api.dispatch import Caller, Prepared, Result, byte_span
-from primforge.api.memory import Array, allocate
+from primforge.api.memory import Array
 from primforge.api.request import Request
 from primforge.api.resolve import Placed, overlaps_itself
 from primforge.core.description import Desc, element_type, layout_of, simplified
@@ -19,6 +19,7 @@ from primforge.graph.arena import ARENA, placed_launches
 from primforge.graph.constants import Constants, Supply
 from primforge.graph.lowering import Lowered, Lowerer
 from primforge.graph.nodes import Outputs
+from primforge.graph.pools import Pools
 from primforge.ir.launch import Launch, Schedule
 from primforge.ir.stage import Access
 from primforge.ops.operation import Operation
@@ -38,21 +39,16 @@ class _HostProgram(NamedTuple):
     arena_bytes: int
 
 
-def _with_an_arena(spare: list[Array]) -> Callable[..., Any]:
+def _with_an_arena(pools: Pools) -> Callable[..., Any]:
     """The runner keeps only a small scratch between calls, and a model's may be large."""
     launch = team.launch_function()
 
     def run(program: _HostProgram, *arguments: Any) -> Any:
-        try:
-            arena = spare.pop()
-        except IndexError:
-            arena = allocate(program.arena_bytes)
-        if arena.size < program.arena_bytes:
-            arena = allocate(program.arena_bytes)
+        arena = pools.take_arena(program.arena_bytes)
         try:
             return launch(program.words, *arguments, arena)
         finally:
-            spare.append(arena)
+            pools.return_arena(arena)
 
     return run
 
@@ -77,7 +73,9 @@ def check_input(name: str, desc: Desc, dtype: str, shape: Sequence[int | None]) 
 
 
 def _is_alike(first: Placed, second: Placed) -> bool:
-    return first.dtype is second.dtype and simplified(first.layout) == simplified(second.layout)
+    return first.layout.is_empty or (
+        first.dtype is second.dtype and simplified(first.layout) == simplified(second.layout)
+    )
 
 
 class Specialised(Caller):
@@ -104,7 +102,8 @@ class Specialised(Caller):
         self.lowered = self._lower(self.inputs, self.results)
         super().__init__(Request(WHOLE, (), tuple(self.descs), save=True), backend, supply.buffers)
         if backend.device is None:
-            self.launch = _with_an_arena(store.spare_arenas)
+            self.launch = _with_an_arena(store.pools)
+            self.allocate = store.pools.result
         self._program = self._link(self.lowered, list(self.results))
 
     def described_type(self, name: str) -> DType | None:

@@ -54,10 +54,13 @@ class Reshape:
 
     def shape(self, source: Shape) -> Shape:
         sizes = _kept("reshape", self.sizes, source, 0)
-        known = [size for size in sizes if isinstance(size, int) and size != -1]
-        count, rest = math.prod(size for size in source if isinstance(size, int)), math.prod(known)
-        fits = sizes.count(-1) <= 1 and min(known, default=0) >= 0
-        if fits and any(isinstance(size, Unknown) and size not in sizes for size in source):
+        # The axes that are kept have no say in what -1 is, so they may be empty or not yet known.
+        kept = [at for at, size in enumerate(self.sizes) if size is None]
+        old = [size for at, size in enumerate(source) if at not in kept]
+        new = [size for size in self.sizes if size is not None and size != -1]
+        count, rest = math.prod(size for size in old if isinstance(size, int)), math.prod(new)
+        fits = sizes.count(-1) <= 1 and min(new, default=0) >= 0
+        if fits and any(isinstance(size, Unknown) for size in old):
             return tuple([Unknown() if size == -1 else size for size in sizes])
         if not fits or ((not rest or count % rest) if -1 in sizes else count != rest):
             raise InvalidArgument(

@@ -105,6 +105,9 @@ def recognise(node: Node, users: Users) -> None:
     value, rank = node.inputs["weights"], len(node.shape)
     if (
         product.shape != softmax.shape
+        # Those are layers with weights, which are faster packed.
+        or key.is_constant
+        or value.is_constant
         or not all(2 <= len(each.shape) <= 4 for each in (query, key, value))
         or not all(each.dtype.is_float and each.dtype.bits > 8 for each in (query, key, value))
         or not 0 < abs(factor * first * second) < 1e30
