@@ -35,9 +35,13 @@ def test_a_chain_joins_the_stage_before_it_through_views():
     def model(g, x, residual):
         y = g.reshape(g.matmul(g.reshape(x, (24, 32)), W), (2, 12, 32))
         y = g.binary(y, g.eltwise(y, "logistic"), "mul")
-        return g.binary(g.permute(g.reshape(y, (24, 4, 8)), (1, 0, 2)), residual, "add")
+        return g.binary(y, residual, "add")
 
-    assert checked_steps(model, X, normal(4, 24, 8)) == ["matmul + logistic + mul + add"]
+    def permuted(g, x, residual):
+        return g.binary(g.permute(g.matmul(x, W), (1, 0, 2)), residual, "add")
+
+    assert checked_steps(permuted, X, normal(12, 2, 32)) == ["matmul + add"]
+    assert checked_steps(model, X, X) == ["matmul + logistic + mul + add"]
 
 
 def test_a_chain_joins_the_reduction_after_it():
@@ -198,6 +202,23 @@ def test_weights_that_are_an_output_keep_attention_apart():
         return (weights := g.softmax(g.matmul(x, g.permute(x, (0, 2, 1))))), g.matmul(weights, x)
 
     assert checked_steps(model, X / 4) == ["matmul", "softmax", "matmul"]
+
+
+def test_quantized_scores_keep_attention_apart():
+    def model(g, x):
+        scores = g.binary(g.matmul(x, g.permute(x, (0, 2, 1))), 0.25, "add", dtype="s8")
+        return g.matmul(g.softmax(scores, dtype="f32"), x)
+
+    assert checked_steps(model, sample(X.shape)) == ["matmul + add", "softmax", "matmul"]
+
+
+def test_a_chain_of_many_tensors_is_cut():
+    def model(g, x):
+        for at in range(20):
+            x = g.binary(x, normal(32, seed=at), "add")
+        return x
+
+    assert [step.count("add") for step in checked_steps(model, X, tolerance=0)] == [9, 11]
 
 
 def test_a_gated_layer_is_one_product():

@@ -42,9 +42,9 @@ def public_shape(node: Node) -> tuple[int | None, ...]:
     return tuple([size if isinstance(size, int) else None for size in node.shape])
 
 
-def _shape_of(value: Any, name: str) -> tuple[Any, ...]:
+def _shape_of(value: object, name: str) -> tuple[Any, ...]:
     if type(value) is np.ndarray:
-        return value.shape
+        return tuple(value.shape)
     if home_of(value) is not None:
         return Desc.of(value).shape
     return ingest(value, input_buffer(name)).layout.shape

@@ -9,7 +9,13 @@ import numpy as np
 
 from primforge.graph.constants import as_array
 from primforge.graph.nodes import Node, Users, applied, permute, reshape, viewed
-from primforge.graph.passes.matching import function_of, is_plain, scalar_in, with_number
+from primforge.graph.passes.matching import (
+    function_of,
+    is_plain,
+    is_wide_float,
+    scalar_in,
+    with_number,
+)
 from primforge.graph.views import Expand, View
 
 _LARGEST_MASK_TO_READ = 1 << 22
@@ -52,7 +58,7 @@ class _Scores(NamedTuple):
 
 def _product_in(node: Node, mask: Node | None = None) -> _Scores | None:
     product, factor = _unscaled(node)
-    fits = is_plain(product, "matmul") and not product.is_constant and product.dtype.is_float
+    fits = is_plain(product, "matmul") and not product.is_constant and is_wide_float(product)
     return _Scores(product, factor, mask) if fits and "bias" not in product.inputs else None
 
 
@@ -98,7 +104,7 @@ def recognise(node: Node, users: Users) -> None:
         return
     softmax = _softmax_in(node.source, users)
     scores = softmax and _scores_in(softmax.source)
-    if not softmax or not scores or not softmax.dtype.is_float:
+    if not softmax or not scores or not is_wide_float(softmax):
         return
     product, factor, mask = scores
     (query, first), (key, second) = (_unscaled(product.inputs[at]) for at in ("src", "weights"))
@@ -109,7 +115,7 @@ def recognise(node: Node, users: Users) -> None:
         or key.is_constant
         or value.is_constant
         or not all(2 <= len(each.shape) <= 4 for each in (query, key, value))
-        or not all(each.dtype.is_float and each.dtype.bits > 8 for each in (query, key, value))
+        or not all(map(is_wide_float, (query, key, value, softmax.source, node.source)))
         or not 0 < abs(factor * first * second) < 1e30
         or 0 in (*node.shape, *product.shape)
     ):

@@ -14,7 +14,7 @@ from primforge.core.dtypes import DType
 from primforge.core.layout import Layout
 from primforge.graph.nodes import Node, Outputs, Users, computed, permute, reshape, viewed
 from primforge.graph.passes.matching import has_one_result, is_used_only_by, scalar_in
-from primforge.graph.views import Permute, Reshape, inverse_of, reshaped
+from primforge.graph.views import Expand, Permute, Reshape, Slice, inverse_of, reshaped
 from primforge.ir.expr import Expr, substitute, walk
 from primforge.ir.stage import Fold, operand, scalar
 from primforge.maths.conversions import value_type
@@ -153,6 +153,8 @@ def _seen_before(view: Node, other: Node) -> Node | None:
     if isinstance(view.step, Permute):
         padded = (1,) * (len(view.shape) - len(other.shape)) + other.shape
         return permute(reshape(other, padded), inverse_of(view.step.axes))
+    if isinstance(other.step, Permute | Slice | Expand) and not other.is_constant:
+        return None  # Reshaping it would most likely take a copy.
     layout = reshaped(Layout.row_major(other.shape).spread(view.shape), view.source.shape)
     if layout is None or layout.is_empty:
         return None

@@ -26,6 +26,8 @@ def _takes(stage: Node, node: Node, users: Users) -> bool:
     return (
         (operation.takes_post_ops or OPERATIONS.get(operation.name) is operation)
         and stage.shape == node.shape
+        # Formulas that are still apart were too large to be one.
+        and all(each.kind != "formula" for each in step.post_ops)
         and is_used_only_by(stage, node, users)
         and stage.inputs.keys().isdisjoint(_AFTER_POST_OPS)
         # The result's type has a say in how the stage computes, which must stay as it is.

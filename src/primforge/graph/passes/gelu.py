@@ -73,7 +73,7 @@ def _nearby(node: Node) -> list[Node]:
 def recognise(node: Node, users: Users) -> None:
     """It starts from the erf or tanh, and looks back for x and ahead for the result."""
     function = function_of(node)
-    if function.name not in _FORMS or not node.dtype.is_float or node.dtype.bits < 16:
+    if function.name not in _FORMS or not node.dtype.is_float:
         return
     (algorithm, wanted), (argument,) = _FORMS[function.name], function.arguments
     for x in _nearby(argument):

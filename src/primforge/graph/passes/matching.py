@@ -11,6 +11,7 @@ import numpy as np
 from primforge.api.interchange import ingest
 from primforge.api.memory import flattened, view_of
 from primforge.api.request import Request
+from primforge.core.dtypes import BOOLEAN
 from primforge.graph.constants import as_array
 from primforge.graph.nodes import Constant, Node, Users
 from primforge.graph.steps import constant_node
@@ -33,6 +34,11 @@ def is_plain(node: Node, operation: str, also: Iterable[str] = ()) -> bool:
     return has_one_result(node) and not step.post_ops and known.issuperset(node.inputs)
 
 
+def is_wide_float(node: Node) -> bool:
+    """Rounding to any other type is quantization, which no pattern may leave out."""
+    return node.dtype.is_float and node.dtype.bits >= 16
+
+
 def is_used_only_by(node: Node, user: Node, users: Users) -> bool:
     return all(each is user for each in users.get(node, [None]))
 
@@ -51,14 +57,12 @@ def _activation(x: Node, algorithm: str, alpha: float | None, beta: float | None
 
 
 def function_of(node: Node) -> Function:
-    """What a node is, if it is one element-wise function that converts no float. Else, nameless."""
+    """Nameless, unless it is one element-wise function or test of floats, and converts none."""
     step, sources = node.step, tuple(node.inputs.values())
     if not isinstance(step, Request) or not is_plain(node, step.operation.name):
         return Function("")
-    if node.dtype.is_float and any(
-        each.dtype is not node.dtype and each.dtype.is_float and not each.is_constant
-        for each in sources
-    ):
+    floats = {each.dtype for each in sources if each.dtype.is_float and not each.is_constant}
+    if node.dtype is not BOOLEAN and (floats - {node.dtype} or not is_wide_float(node)):
         return Function("")
     if node.operation == "binary":
         return Function(step.parameters[0], sources)
