@@ -17,7 +17,7 @@ from primforge.api import dispatch
 from primforge.cli import main
 from primforge.core.cache import BoundedCache
 from primforge.targets import disk_cache
-from primforge.targets.cpu import compiler, program, team
+from primforge.targets.cpu import compiler, index, program, team
 from primforge.targets.disk_cache import DiskCache
 from tests.support.compare import assert_same, sample
 from tests.support.processes import run_python
@@ -129,6 +129,64 @@ def test_new_sizes_and_numbers_compile_nothing(name):
         SIZED[name](np.ones(size, np.float32))
     assert warm - at_first <= 10
     assert kernels_loaded() == warm
+
+
+@pytest.fixture
+def generated(directory, monkeypatch):
+    """Runs one large kernel with nothing in memory, and counts the texts that were written."""
+    monkeypatch.setattr(index, "_sources", lambda: "as they were")
+    monkeypatch.setattr(index, "_sources_now", lambda: "as they were")
+    texts, write = [], compiler.llvm_text
+    monkeypatch.setattr(compiler, "llvm_text", lambda *given: texts.append(0) or write(*given))
+
+    def run(algorithm="relu"):
+        forget()
+        texts.clear()
+        src, weights = sample((20, 30)), sample((30, 70))
+        found = pf.matmul(src, weights, post_ops=[pf.post.eltwise(algorithm)])
+        assert_same(found, abs(src @ weights) if algorithm == "abs" else (src @ weights).clip(0))
+        return len(texts)
+
+    return run
+
+
+def test_a_large_kernel_is_not_even_generated_again(generated):
+    assert [generated(), generated(), generated("abs"), generated("abs")] == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("suffix", ["index", "kernel"])
+def test_the_index_survives_damage_at_either_end(generated, directory, suffix):
+    generated()
+    (entry,) = directory.glob(f"*.{suffix}")
+    entry.write_bytes(DAMAGE["cut short"](entry.read_bytes()))
+    assert [generated(), generated()] == [1, 0]
+
+
+def test_the_index_is_only_for_the_sources_and_the_llvm_that_made_it(generated, monkeypatch):
+    generated()
+    monkeypatch.setattr(compiler._llvm(), "llvm_version_info", (99, 0, 0))
+    assert [generated(), generated()] == [1, 0]
+    monkeypatch.setattr(index, "_sources", lambda: "changed since they were imported")
+    assert [generated(), generated()] == [1, 1]
+
+
+def test_sources_that_have_just_changed_have_no_index(tmp_path, monkeypatch):
+    (tmp_path / "ir").mkdir()
+    monkeypatch.setattr(index, "_PACKAGE", tmp_path)
+    assert index._sources_now() is None
+    (tmp_path / "ir" / "expr.py").write_text("one")
+    assert index._sources_now() is None
+    monkeypatch.setattr(index, "_SETTLED_BEFORE", 1 << 62)
+    before = index._sources_now()
+    (tmp_path / "ir" / "expr.py").write_text("another")
+    assert None is not before != index._sources_now()
+
+
+def test_only_what_can_be_spelt_out_has_an_index(generated):
+    plain = [0, 0.0, -0.0, False, "0", (0,), None, compiler.load]
+    assert len({index.key_for((each,), ()) for each in plain} - {None}) == len(plain)
+    for each in (object(), lambda: 0, [0], float("nan"), forget):
+        assert index.key_for((each,), ()) is None
 
 
 def test_a_kernel_is_compiled_once_and_then_found_on_disk(directory):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import primforge as pf
 from primforge.cli.terminal import counted, size
-from primforge.targets.disk_cache import DiskCache
+from primforge.targets.disk_cache import INDEX, DiskCache
 
 SUMMARY = "Show the cache of compiled kernels, or clear it."
 
@@ -24,8 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _contents(cache: DiskCache) -> str:
-    sizes = [count for _, count, _ in cache.entries()]
-    return f"{counted(len(sizes), 'kernel')}, {size(sum(sizes))}"
+    entries = cache.entries()
+    kernels = sum(path.suffix != INDEX for _, _, path in entries)
+    return f"{counted(kernels, 'kernel')}, {size(sum(count for _, count, _ in entries))}"
 
 
 def rows() -> Iterator[tuple[str, str]]:

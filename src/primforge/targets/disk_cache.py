@@ -17,7 +17,8 @@ from pathlib import Path
 
 from primforge.core import settings, system
 
-_SUFFIX = ".kernel"
+KERNEL = ".kernel"
+INDEX = ".index"
 _PARTIAL = ".partial"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -49,16 +50,16 @@ class DiskCache:
         found = []
         with contextlib.suppress(OSError):
             for path in self.directory.iterdir():
-                if path.suffix in (_SUFFIX, _PARTIAL):
+                if path.suffix in (KERNEL, INDEX, _PARTIAL):
                     with contextlib.suppress(OSError):
                         status = path.stat()
                         found.append((status.st_mtime, status.st_size, path))
         return sorted(found)
 
-    def read(self, key: str) -> bytes | None:
+    def read(self, key: str, suffix: str = KERNEL) -> bytes | None:
         if self.problem():
             return None
-        path = self.directory / (key + _SUFFIX)
+        path = self.directory / (key + suffix)
         try:
             with path.open("rb") as file:
                 # Whoever can write to a directory above ours could have exchanged it just now.
@@ -72,7 +73,7 @@ class DiskCache:
             os.utime(path)
         return code
 
-    def write(self, key: str, code: bytes) -> None:
+    def write(self, key: str, code: bytes, suffix: str = KERNEL) -> None:
         content = _checksum(key, code) + code
         if self.problem() or len(content) > self.limit:
             return
@@ -84,7 +85,7 @@ class DiskCache:
             try:
                 with os.fdopen(handle, "wb") as file:
                     file.write(content)
-                os.replace(partial, self.directory / (key + _SUFFIX))
+                os.replace(partial, self.directory / (key + suffix))
             finally:
                 Path(partial).unlink(missing_ok=True)
 
@@ -126,13 +127,20 @@ def disk_cache() -> DiskCache:
     return DiskCache()
 
 
+def key_of(origin: tuple[object, ...]) -> str:
+    return hashlib.sha256(repr(origin).encode()).hexdigest()[:40]
+
+
+def found_on_disk(key: str) -> bytes | None:
+    code = disk_cache().read(key)
+    statistics.read_from_disk += code is not None
+    return code
+
+
 def compiled(origin: tuple[object, ...], translate: Callable[[], bytes]) -> bytes:
     """The code from disk, or else from `translate`. `origin` is everything that shapes it."""
-    key = hashlib.sha256(repr(origin).encode()).hexdigest()[:40]
-    code = disk_cache().read(key)
+    code = found_on_disk(key := key_of(origin))
     if code is None:
         disk_cache().write(key, code := translate())
         statistics.compiled += 1
-    else:
-        statistics.read_from_disk += 1
     return code

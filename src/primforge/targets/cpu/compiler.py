@@ -12,7 +12,7 @@ from primforge.core import settings, system
 from primforge.ir.kernel import Function
 from primforge.targets.cpu.emitter import emit
 from primforge.targets.cpu.instruction_sets import InstructionSet
-from primforge.targets.disk_cache import compiled
+from primforge.targets.disk_cache import compiled, found_on_disk, key_of
 
 # Every call into LLVM holds `system.no_fork`, which also keeps them from each other.
 _MACHINE_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
@@ -22,6 +22,10 @@ _unused_libraries: list[Any] = []
 
 class Code:
     """Loaded machine code. It is unloaded some time after the last reference to this goes."""
+
+    key = ""
+    """In the disk cache."""
+    text_length = 0
 
     def __init__(self, library: Any) -> None:
         self._library = library
@@ -86,43 +90,56 @@ def assembly(functions: Sequence[Function], row: InstructionSet) -> str:
         return str(_translate(llvm_text(functions, row), row, to_assembly=True))
 
 
+def toolchain(row: InstructionSet) -> tuple[object, ...]:
+    """All but the text that shapes machine code."""
+    with system.no_fork:
+        llvm = _llvm()
+        return llvm.llvm_version_info, llvm.get_process_triple(), row.features, _MACHINE_OPTIONS
+
+
 def load(
     functions: Sequence[Function], row: InstructionSet, imports: Mapping[str, int] | None = None
 ) -> Code:
     """Compile `functions`, or find them on disk, and link them against `imports`."""
     text = llvm_text(functions, row)
+    # The text is all that our generators contribute, so no change to them can go unnoticed.
+    origin = (*toolchain(row), text)
     with system.no_fork:
-        llvm = _llvm()
-        # The text is all that our generators contribute, so no change to them can go unnoticed.
-        origin = (
-            llvm.llvm_version_info,
-            llvm.get_process_triple(),
-            row.features,
-            _MACHINE_OPTIONS,
-            text,
-        )
         image = compiled(origin, lambda: _translate(text, row, to_assembly=False))
-        while _unused_libraries:
-            _unused_libraries.pop().close()
-        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-        for name, address in (imports or {}).items():
-            builder.import_symbol(name, address)
-        for function in functions:
-            builder.export_symbol(function.name)
-        code = Code(builder.link(_linker(), f"primforge{next(_library_numbers)}"))
-        if settings.perf_map():
-            _name_in_perf(code, functions, row, image)
-        return code
+        code = _link(image, [function.name for function in functions], row, imports or {})
+    code.key, code.text_length = key_of(origin), len(text)
+    return code
 
 
-def _name_in_perf(
-    code: Code, functions: Sequence[Function], row: InstructionSet, image: bytes
-) -> None:
+def load_known(key: str, function: str, row: InstructionSet) -> Code | None:
+    """What an earlier `load` left on disk under this key, if it is still there."""
+    with system.no_fork:
+        image = found_on_disk(key)
+        return None if image is None else _link(image, [function], row, {})
+
+
+def _link(
+    image: bytes, functions: Sequence[str], row: InstructionSet, imports: Mapping[str, int]
+) -> Code:
+    while _unused_libraries:
+        _unused_libraries.pop().close()
+    builder = _llvm().JITLibraryBuilder().add_object_img(image).add_current_process()
+    for name, address in imports.items():
+        builder.import_symbol(name, address)
+    for function in functions:
+        builder.export_symbol(function)
+    code = Code(builder.link(_linker(), f"primforge{next(_library_numbers)}"))
+    if settings.perf_map():
+        _name_in_perf(code, functions, row, image)
+    return code
+
+
+def _name_in_perf(code: Code, functions: Sequence[str], row: InstructionSet, image: bytes) -> None:
     """The checksum tells apart the kernels of one generator, and is the same in every run."""
     from primforge.targets.cpu import perf_map  # Importing it makes every fork write a file.
 
     suffix = f"{row.name.lower()}:{zlib.crc32(image):08x}"
-    addresses = {f"primforge:{each.name}:{suffix}": code.address(each.name) for each in functions}
+    addresses = {f"primforge:{each}:{suffix}": code.address(each) for each in functions}
     sections = _llvm().ObjectFileRef.from_data(image).sections()
     perf_map.name_functions(
         code, addresses, sum(each.size() for each in sections if each.is_text())

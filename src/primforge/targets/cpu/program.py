@@ -13,7 +13,7 @@ from primforge.core.dtypes import DType
 from primforge.core.errors import OutOfMemory, Unsupported
 from primforge.core.settings import MAX_THREADS
 from primforge.ir.launch import Address, Launch, Schedule
-from primforge.targets.cpu import compiler
+from primforge.targets.cpu import compiler, index
 from primforge.targets.cpu.instruction_sets import InstructionSet
 from primforge.targets.cpu.interruption import make_interruptible
 from primforge.targets.cpu.records import SCRATCH, Header
@@ -26,6 +26,8 @@ _LONGEST_RUN_NANOSECONDS = 2_000_000
 _LONGEST_PLAIN_TASK_NANOSECONDS = 10_000_000
 """By an estimate that knows nothing of cache misses, and so may be fifty times too short."""
 _PAGE = 4096
+_SHORTEST_TEXT_TO_INDEX = 20_000
+"""A shorter one is written again in a few milliseconds, which is not worth a second file."""
 
 
 class _Compiled(NamedTuple):
@@ -71,14 +73,21 @@ def _compiled(launch: Launch, row: InstructionSet) -> _Compiled:
     has_long_tasks = launch.nanoseconds > _LONGEST_PLAIN_TASK_NANOSECONDS * launch.tasks
     key = (launch.generate, launch.recipe, row, has_long_tasks)
     found = _kernels.get(key)
-    if found is None:
+    if found is not None:
+        return found
+    # Beside a task that is long, generating its kernel costs nothing.
+    short_cut = None if has_long_tasks else index.key_for(key, compiler.toolchain(row))
+    entry = index.read(short_cut) if short_cut else None
+    if entry is None or (code := compiler.load_known(entry.code, entry.function, row)) is None:
         kernel = launch.generate(launch.recipe, row.capabilities)
         if has_long_tasks:
             make_interruptible(kernel)
         code = compiler.load([kernel], row)
         arguments = tuple((name, value.dtype) for name, value in kernel.arguments.items())
-        found = _kernels.put(key, _Compiled(code, code.address(kernel.name), arguments))
-    return found
+        entry = index.Entry(code.key, kernel.name, arguments)
+        if short_cut and code.text_length >= _SHORTEST_TEXT_TO_INDEX:
+            index.write(short_cut, entry)
+    return _kernels.put(key, _Compiled(code, code.address(entry.function), entry.arguments))
 
 
 def _pages(size: int) -> int:
