@@ -18,7 +18,7 @@ Corner: TypeAlias = Literal["top_left", "bottom_right"]
 
 
 class AttentionMaths(NamedTuple):
-    """The writes use `mean` and `logsumexp`. A row without keys has 0 and -inf for them."""
+    """Writes use `mean`, and row writes `largest` and `total`. Without keys: 0, -inf and 0."""
 
     query: Expr
     key: Expr
@@ -39,8 +39,14 @@ class AttentionMaths(NamedTuple):
         return node("reduced", self.query.dtype, attribute=0)
 
     @property
-    def logsumexp(self) -> Expr:
+    def largest(self) -> Expr:
+        """Of a row's scores."""
         return node("reduced", self.query.dtype, attribute=1)
+
+    @property
+    def total(self) -> Expr:
+        """Of exp(score - largest)."""
+        return node("reduced", self.query.dtype, attribute=2)
 
     @property
     def left(self) -> Expr:

@@ -15,6 +15,7 @@ from primforge.ir import attention as ir
 from primforge.ir.attention import BATCH, COLUMN, DEPTH, HEAD, KEY, QUERY, AttentionMaths
 from primforge.ir.expr import Expr, constant, greater, lesser, where
 from primforge.ir.stage import Plan, Write
+from primforge.maths import elementary
 from primforge.maths.conversions import convert
 from primforge.maths.random_numbers import dropped_out
 from primforge.ops.building import Builder, Context, View
@@ -129,7 +130,11 @@ class Attention(Operation):
         writes = (builder.finish(maths.mean, _view(BATCH, HEAD, QUERY, COLUMN)),)
         saved = [each for name, each in tensors.items() if name == "dst.logsumexp"]
         row_writes = [
-            Write(builder.add(each, _view(BATCH, HEAD, QUERY)), maths.logsumexp) for each in saved
+            Write(
+                builder.add(each, _view(BATCH, HEAD, QUERY)),
+                maths.largest + elementary.log(maths.total),
+            )
+            for each in saved
         ]
         sharing = math.gcd(*(rows[1] // max(context.shape(name)[1], 1) for name in self.main[1:]))
         stage = ir.Attention(

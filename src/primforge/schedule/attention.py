@@ -73,10 +73,6 @@ def reciprocal_of(total: Expr) -> Expr:
     return 1 / where(total == 0, 1, total)
 
 
-def logsumexp_of(largest: Expr, total: Expr) -> Expr:
-    return shift_of(largest) + elementary.log(total)
-
-
 class Keys:
     """Those of one part of one batch."""
 
@@ -107,7 +103,11 @@ def in_parts(stage: Attention, parts: int, schedule: Schedule) -> tuple[Attentio
         for name, each in stage.accesses.items()
     }
     rows = [BATCH, HEAD, PART, QUERY]
-    for name, own in (("part means", [*rows, COLUMN]), ("part sums", rows)):
+    for name, own in (
+        ("part means", [*rows, COLUMN]),
+        ("part largest", rows),
+        ("part total", rows),
+    ):
         sizes = [shape[axis] for axis in own]
         layout = Layout.row_major(sizes).permute(
             [own.index(at) if at in own else None for at in AXES]
@@ -115,16 +115,16 @@ def in_parts(stage: Attention, parts: int, schedule: Schedule) -> tuple[Attentio
         buffer = schedule.temporary(dtype.bytes_for(math.prod(sizes)))
         accesses[name] = Access(buffer, dtype, layout.spread(shape))
     partial = maths._replace(
-        writes=(Write("part means", maths.mean),), row_writes=(Write("part sums", maths.logsumexp),)
+        writes=(Write("part means", maths.mean),),
+        row_writes=(Write("part largest", maths.largest), Write("part total", maths.total)),
     )
 
-    sums, (largest, total, weighted) = (
-        operand("part sums", dtype),
-        (reduced(at, dtype) for at in (2, 3, 4)),
-    )
-    weight = weight_of(sums, shift_of(largest))
+    # A logsumexp would not do: beside a vast score, the logarithm of the total is rounded away.
+    peak = operand("part largest", dtype)
+    largest, total, weighted = (reduced(at, dtype) for at in (3, 4, 5))
+    weight = weight_of(peak, shift_of(largest)) * operand("part total", dtype)
     passes = (
-        (Reduce("max_of_numbers", sums, largest),),
+        (Reduce("max_of_numbers", peak, largest),),
         (
             Reduce("sum", weight, total),
             Reduce("sum", weight * operand("part means", dtype), weighted),

@@ -267,7 +267,7 @@ class _Generator:
                 )
                 for name in ("largest", "total")
             )
-            known = {maths.logsumexp: shared.logsumexp_of(largest, total)}
+            known = {maths.largest: largest, maths.total: total}
             self.operands.write(maths.row_writes, moved(self.corner, QUERY, query), span, known)
 
 

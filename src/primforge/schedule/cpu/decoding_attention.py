@@ -190,7 +190,7 @@ class _Generator:
         for at, span in spans(kernel, COLUMN, ZERO, self.extent(COLUMN), [self.lanes]):
             known = {maths.mean: self.load("sums", row, at) * shared.reciprocal_of(total)}
             self.operands.write(maths.writes, moved(position, COLUMN, at), span, known)
-        known = {maths.logsumexp: shared.logsumexp_of(self.load("largest", row, lanes=1), total)}
+        known = {maths.largest: self.load("largest", row, lanes=1), maths.total: total}
         self.operands.write(maths.row_writes, position, SINGLE, known)
 
 

@@ -219,7 +219,7 @@ class _Generator:
             kernel.store(self.at(self.statistics, 1, row), shared.reciprocal_of(total))
             (position, exists), known = (
                 self.row(row),
-                {maths.logsumexp: shared.logsumexp_of(largest, total)},
+                {maths.largest: largest, maths.total: total},
             )
             lanes = self.lanes._replace(valid=exists & (self.corner[COLUMN] == 0))
             self.operands.write(maths.row_writes, position, lanes, known)
