@@ -105,8 +105,7 @@ def check_sparse(side, columns, at_end):
 def kernels_in_the_source():
     folder = Path(schedule.__file__).parent / ("cpu" if ON_CPU else "gpu")
     text = "".join(path.read_text() for path in folder.glob("*.py"))
-    names = re.findall(r'(?:Launch|_launch)\(\s*"(\w+)"(?: if \w+ else "(\w+)")?', text)
-    names += re.findall(r'name = "(\w+)" if \w+ else "(\w+)"', text)
+    names = re.findall(r'(?:Launch|_launch)\(\s*"(\w+)"(?: if [\w.]+ else "(\w+)")?', text)
     return {name for pair in names for name in pair} - {"", "library_product"}
 
 

@@ -248,6 +248,7 @@ def prelus(draw, dtypes=USUAL_TYPES, odds=6, fills=("varied", "normal"), **more)
     slopes = broadcast_to(draw, shape) if one_in(draw, 2) else (shape[1], *[1] * len(shape[2:]))
     arguments = _image(draw, shape, dtypes, odds, fills)
     arguments["weights"] = operand(draw, slopes, dtypes, ["small", "normal"], dense=8)
+    arguments |= quantization(draw, "weights", slopes, odds)
     return _finished(draw, "prelu", arguments, shape, dtypes, odds, more)
 
 

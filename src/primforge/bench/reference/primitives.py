@@ -87,9 +87,21 @@ def binary(
 
 
 @quietly
-def prelu(src: Array, weights: Any, **keywords: Any) -> Expected:
-    value, attributes, dtype = begin(src, keywords, operands=[weights])
-    return attributes.finish(leak(value, Estimate.of(weights, value.work)), dtype)
+def prelu(
+    src: Array,
+    weights: Any,
+    *,
+    src_scale: Any = None,
+    src_zero_point: Any = None,
+    weights_scale: Any = None,
+    weights_zero_point: Any = None,
+    **keywords: Any,
+) -> Expected:
+    attributes = Attributes(**keywords)
+    dtype, work = attributes.types([src, weights], scales=[src_scale, weights_scale])
+    value = dequantize(src, work, src_scale, src_zero_point)
+    slopes = dequantize(weights, work, weights_scale, weights_zero_point)
+    return attributes.finish(leak(value, slopes), dtype)
 
 
 @quietly
