@@ -245,7 +245,16 @@ def test_ends_that_another_thread_spoils_do_no_harm():
 
 
 T = np.ascontiguousarray(X.T)
+OTHER = grouped(np.zeros((20, 11), np.float32), np.int32([1, 2, 3]))
 MISTAKES = {
+    "type u64.*dtype=np.int32": lambda: grouped(X, np.cumsum(np.uint8([2, 0, 18]))),
+    "values of type u8": lambda: pf.Tensor(
+        pf.Desc.grouped(X.shape, "u4", 3), (np.ones(X.shape, np.uint8), ENDS)
+    ),
+    r"bias is \(3, 12\), so one group's": lambda: pf.matmul(grouped(X, ENDS), W, sample((3, 12))),
+    "To vary by group": lambda: pf.Matmul(DESC, W, weights_scale=sample((3, 11))),
+    "out has other ends than src": lambda: pf.Matmul(DESC, W, out=OTHER)(grouped(X, ENDS)),
+    "matmul: out has other ends": lambda: pf.matmul(grouped(X, ENDS), W, out={"dst": OTHER}),
     "buffer has ends of type f32": lambda: grouped(X, ENDS.astype(np.float32)),
     "buffer has ends of type u8": lambda: grouped(X, ENDS.astype(np.uint8)),
     r"shape \(4,\).*3 integers.*no 0 in front": lambda: pf.Tensor(DESC, (X, [0, 2, 2, 20])),
@@ -327,6 +336,13 @@ def test_the_result_is_of_the_library_of_the_values():
     for result in (pf.matmul(source, W), pf.Matmul(DESC, W)(source)):
         assert isinstance(result, torch.Tensor)
         assert_same(result, by_expert(X, W, ENDS))
+
+
+def test_naming_the_engine_on_which_the_values_lie_keeps_their_library():
+    torch = pytest.importorskip("torch")
+    for values in (X, torch.from_numpy(X)):
+        source = pf.Tensor(DESC, (values, ENDS), engine="cpu")
+        assert type(pf.matmul(source, W)) is type(values)
 
 
 def test_tensors_and_primitives_are_pickled():

@@ -111,13 +111,55 @@ def test_a_bound_call_sees_weights_that_are_packed_again():
 
 def test_a_buffer_of_rubbish_leads_nowhere_else(configuration):
     desc = pf.Desc.packed(W.shape, "s8", 5)
-    stored = beside_a_guard(np.full(desc.nbytes, 0xFF, np.uint8))
+    stored = beside_a_guard(np.zeros(desc.nbytes, np.uint8))
     with configuration.selected(), guarded(at_end=True):
-        result = pf.matmul(X, pf.Tensor(desc, stored))
+        weights = pf.Tensor(desc, stored)
+        assert not np.any(pf.matmul(X, weights))
+        stored[:] = 0xFF  # After the check.
+        result = pf.matmul(X, weights)
     # Every weight is said to be there, and every byte that can be reached is -1.
     assert_same(result, X.astype(np.int32) @ np.full(W.shape, -1, np.int32))
     with pytest.raises(pf.InvalidArgument, match="does not hold such weights"):
-        pf.Tensor(desc, stored).numpy()
+        weights.numpy()
+
+
+@pytest.mark.parametrize("place", [0, 9, 60, None])
+def test_a_buffer_that_contradicts_itself_is_refused(place):
+    """A segment's start, a mask, or dense weights that were taken for a buffer."""
+    good, out = packed(W, 1500), np.full(PRODUCT.shape, 7, np.int32)
+    stored = good.buffers[0].numpy().copy() if place is not None else np.tile(W, 2).ravel()
+    stored[place or 0] ^= 1
+    bad, layer = pf.Tensor(good.desc, stored), pf.Matmul(pf.Desc.of(X), DESC)
+    *_, state = pf.Matmul(pf.Desc.of(X), good).__reduce__()
+    state["tensors"]["weights"] = bad.buffers[0]
+    for call in (
+        lambda: pf.matmul(X, bad, out=out),
+        lambda: layer(X, bad, out=out),
+        lambda: layer.bind(X, bad, out=out),
+        lambda: pf.Matmul(pf.Desc.of(X), bad),
+        lambda: pf.reorder(bad),
+        lambda: object.__new__(pf.Matmul).__setstate__(state),
+    ):
+        with pytest.raises(pf.InvalidArgument, match=r"(weights|src) is Desc.packed.*its buffer"):
+            call()
+    assert (out == 7).all()
+    assert_same(layer(X, pf.reorder(W, out=bad)), PRODUCT)
+
+
+def test_unpacked_weights_are_row_major():
+    assert pf.reorder(packed(W)).desc == pf.Desc(W.shape, "s8")
+    assert pf.reorder(packed(W), layout="ba").desc == pf.Desc(W.shape, "s8", "ba")
+
+
+def test_scales_have_their_own_out_which_a_lack_of_room_leaves_alone():
+    wanted, outs = pf.quantize(W / 4, "s8", (-1, 1)), {"scale": np.zeros((1, 37), np.float32)}
+    with pytest.raises(pf.InvalidArgument, match="no room"):
+        pf.quantize(W / 4, "s8", (-1, 1), layout=pf.Desc.packed(W.shape, "s8", 3), out=outs)
+    assert not outs["scale"].any()
+    got = pf.quantize(W / 4, "s8", (-1, 1), layout=DESC, out=outs)
+    assert got.scale is outs["scale"]
+    assert_same(got.scale, wanted.scale)
+    assert_same(got.dst, wanted.dst)
 
 
 MISTAKES = {
@@ -131,6 +173,10 @@ MISTAKES = {
     "reorder: src has .* not 0.*larger nnz": lambda: packed(W, 3),
     "transpose those": lambda: pf.reorder(W.T, layout=DESC),
     "out is not packed": lambda: pf.reorder(W, layout=DESC, out=W.copy()),
+    "quantize: dtype is u8 and the result is to be": lambda: pf.quantize(W, "u8", layout=DESC),
+    "out is missing": lambda: pf.reorder(W, layout=DESC, post_ops=[pf.post.sum()]),
+    "out is read-only": lambda: pf.reorder(W, out=pf.Tensor(packed(W).desc, bytes(W.size * 2))),
+    "reorder: src is None": lambda: pf.reorder(None, layout=DESC),
     "no other views": lambda: DESC.reshape(-1),
     r"src is \(3, 69\) and weights is \(70, 37\)": lambda: pf.matmul(X[:, 1:], packed(W)),
     "has no values": lambda: pf.matmul(X, DESC),

@@ -112,6 +112,12 @@ def test_a_nan_stays_in_its_group():
         assert np.isnan(back).tolist() == [True, True, False, False]
 
 
+def test_an_infinity_takes_the_largest_scale():
+    got = pf.quantize(np.float32([np.inf, 1, -2, 127]), "s8", 2)
+    assert got.dst.tolist() == [127, 0, -2, 127]
+    assert got.scale.tolist() == [np.finfo(np.float32).max, 1]
+
+
 @pytest.mark.parametrize("dtype", ["s8", "u4", "f4_e2m1"])
 def test_the_record_feeds_a_product(dtype):
     x, w = sample((3, 64), fill="normal"), sample((64, 40), fill="normal", seed=1)
@@ -180,6 +186,8 @@ def test_junk_is_refused_or_has_a_meaning(parameter):
         (("s8", (1, 1, 1)), {}, "cannot have more"),
         (("s8", 0), {}, "at least 1"),
         (("s8", 2.5), {}, "group is 2.5"),
+        (("s8", (None, 1)), {}, r"group is \(None, 1\).*-1 for the whole axis"),
+        (("s8",), {"out": {"zero_point": np.zeros((1, 1), "i1")}}, "s8 result has none"),
         ((None,), {}, "dtype is None"),
         (("bf16",), {}, "less range than f32"),
         (("boolean",), {}, "dtype is boolean"),

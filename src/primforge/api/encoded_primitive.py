@@ -20,6 +20,7 @@ from primforge.api.encoded_product import (
 from primforge.api.encoded_tensor import EncodedTensor
 from primforge.api.grouped_tensor import Ends, check_all
 from primforge.api.operations import OPERATIONS
+from primforge.api.packed_tensor import PackedTensor, checked_contents
 from primforge.api.primitive import Primitive
 from primforge.api.tensor import asarray
 from primforge.core.description import Desc
@@ -60,7 +61,10 @@ def create(primitive: Primitive, tensors: dict[str, Any], options: Mapping[str, 
         elif isinstance(desc := next(iter(descs.values())), GroupedDesc):
             tensors["ends"] = desc.buffers[1]
         for name, desc in descs.items():
-            tensors[name] = desc.buffers[0] if tensors[name] is desc else values_of(tensors[name])
+            given = tensors[name]
+            tensors[name] = (
+                desc.buffers[0] if given is desc else values_of(name, given, is_constant=True)
+            )
         encodings = Encodings(descs, _fixed_ends(descs, tensors))
     except Error as error:
         name_the_operation(error, _MATMUL)
@@ -82,6 +86,9 @@ def restore(primitive: Primitive, state: dict[str, Any]) -> Encodings:
     if (state["operation"], state["parameters"]) != (operation.name, parameters):
         raise ValueError("its parameters do not go with its descriptions")
     primitive._restore(state, operation)
+    weights = state["tensors"]["weights"]
+    if isinstance(descs.get("weights"), PackedDesc) and not isinstance(weights, Desc):
+        checked_contents(PackedTensor(descs["weights"], weights), "weights")
     return Encodings(dict(descs), _fixed_ends(descs, state["tensors"]))
 
 
@@ -105,15 +112,11 @@ def _check_matches(name: str, given: Any, wanted: Any) -> None:
         )
 
 
-def _check(ends: Mapping[str, Ends]) -> None:
+def _check_and_run(ends: Mapping[str, Ends], run: Callable[[], Any]) -> Any:
     try:
         check_all(ends)
     except Error as error:
         name_the_operation(error, _MATMUL)
-
-
-def _check_and_run(ends: Mapping[str, Ends], run: Callable[[], Any]) -> Any:
-    _check(ends)
     return run()
 
 
@@ -131,7 +134,7 @@ class EncodedPrimitive(Primitive):
         for name, desc in self._encodings.descs.items():
             if name in given:
                 _check_matches(name, tensor := given[name], desc)
-                given[name] = values_of(tensor)
+                given[name] = values_of(name, tensor)
                 if isinstance(desc, GroupedDesc):
                     given["ends"] = tensor._ends.words
         return [given[name] for name in names]
@@ -142,8 +145,12 @@ class EncodedPrimitive(Primitive):
         """Those that may change before another call."""
         if "ends" not in self._definition.request.names:
             return {}
-        if ends := ends_among(dict(zip(self._positional, tensors, strict=False)) | named, out):
-            _check(ends := {**self._encodings.fixed_ends, **ends})
+        given = dict(zip(self._positional, tensors, strict=False)) | named
+        try:
+            if ends := ends_among(given, self._outs if out is None else out):
+                check_all(ends := {**self._encodings.fixed_ends, **ends})
+        except Error as error:
+            name_the_operation(error, _MATMUL)
         return ends
 
     def __call__(self, *tensors: Any, out: Any = None, stream: Any = None, **named: Any) -> Any:

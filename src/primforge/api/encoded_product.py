@@ -9,7 +9,8 @@ from primforge.api.dispatch import call, name_the_operation
 from primforge.api.encoded_tensor import EncodedTensor
 from primforge.api.grouped_tensor import Ends, GroupedTensor, check_all
 from primforge.api.operations import OPERATIONS
-from primforge.api.packed_tensor import PackedTensor
+from primforge.api.packed_tensor import PackedTensor, checked_contents
+from primforge.api.request import by_field
 from primforge.api.sparse_interchange import is_sparse
 from primforge.core.encoded_descriptions import EncodedDesc, GroupedDesc, PackedDesc
 from primforge.core.errors import Error, InvalidArgument, Unsupported
@@ -63,11 +64,13 @@ def refuse_sparse(tensors: Mapping[str, Any]) -> None:
 
 def ends_among(tensors: Mapping[str, Any], out: object) -> dict[str, Ends]:
     """Of the grouped sides, and of a grouped `out`, which must agree with them."""
-    found = {name: tensors.get(name) for name in SIDES} | {"out": out}
+    found = {name: tensors.get(name) for name in SIDES} | {"out": by_field(out).get("dst")}
     return {name: each._ends for name, each in found.items() if type(each) is GroupedTensor}
 
 
-def values_of(tensor: EncodedTensor) -> object:
+def values_of(name: str, tensor: EncodedTensor, is_constant: bool = False) -> object:
+    if isinstance(tensor, PackedTensor) and (is_constant or not tensor._is_checked):
+        checked_contents(tensor, name)
     return tensor._given if isinstance(tensor, GroupedTensor) else tensor.buffers[0]
 
 
@@ -86,7 +89,7 @@ def encoded_call(tensors: dict[str, Any], options: Mapping[str, Any]) -> Any:
         if not isinstance(tensors["weights"], PackedTensor):
             check_all(ends := ends_among(tensors, options.get("out")))
             tensors["ends"] = next(iter(ends.values())).words
-        tensors.update({name: values_of(tensors[name]) for name in descs})
+        tensors.update({name: values_of(name, tensors[name]) for name in descs})
     except Error as error:
         name_the_operation(error, OPERATIONS["matmul"])
     return call(operation, parameters, tensors, options)

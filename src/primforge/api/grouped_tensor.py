@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from primforge.api.encoded_tensor import EncodedTensor
-from primforge.api.engines import CPU, Engine
+from primforge.api.engines import CPU, Engine, engine_of
 from primforge.api.interchange import is_literal, is_sparse, needs_copy
 from primforge.api.memory import Array, Memory
-from primforge.api.placement import is_a
+from primforge.api.placement import home_of, is_a
 from primforge.api.tensor import Tensor, asarray
 from primforge.core.dtypes import S32, S64
 from primforge.core.encoded_descriptions import GroupedDesc
@@ -94,7 +94,7 @@ def _ends_of(given: Any, groups: int, engine: str | Engine | None) -> Tensor:
     ):
         raise InvalidArgument(
             f"buffer has ends of type {desc.dtype} and shape {desc.shape}: {rule} "
-            "Pass np.cumsum(sizes), with no 0 in front."
+            "Pass np.cumsum(sizes, dtype=np.int32), with no 0 in front."
         )
     if _layout(tensor).is_blocked:
         raise InvalidArgument(f"buffer has ends in blocks: {rule} Reorder them to row-major.")
@@ -155,6 +155,15 @@ class GroupedTensor(EncodedTensor):
         return self._buffers[0].__dlpack__(**options)
 
 
+def _in_its_library(tensor: Tensor, given: object) -> object:
+    """Where that shows the tensor's own memory, and not what it was copied from."""
+    if tensor.engine != engine_of(home_of(given)):
+        return tensor
+    if isinstance(given, np.ndarray):
+        return tensor.numpy() if tensor._memory.dtype.bits >= 8 else tensor
+    return tensor if needs_copy(given) else given
+
+
 def _values_of(given: Any, desc: GroupedDesc, engine: str | Engine | None) -> tuple[Tensor, object]:
     """A matrix is taken with its strides, and a row of values or of bytes is laid out by `desc`."""
     if isinstance(given, EncodedTensor) or is_sparse(given):
@@ -165,12 +174,11 @@ def _values_of(given: Any, desc: GroupedDesc, engine: str | Engine | None) -> tu
         shape, dtype = tensor.desc.shape, tensor.desc.dtype
         fits = len(shape) == 2 and all(desc.shape[axis] in (None, shape[axis]) for axis in (0, 1))
         if fits and dtype == desc.dtype:
-            if type(given) is np.ndarray and engine is None and tensor._memory.dtype.bits >= 8:
-                return tensor, tensor.numpy()
-            is_shared = engine is None and is_array and not needs_copy(given)
-            return tensor, given if is_shared and not isinstance(given, np.ndarray) else tensor
+            return tensor, _in_its_library(tensor, given) if is_array else tensor
         is_flat = dtype == desc.dtype and len(shape) == 1
-        if not is_flat and not dtype == "u8" != desc.dtype:
+        # With the matrix's own shape they are not its bytes, but its values in the wrong type.
+        are_bytes = dtype == "u8" != desc.dtype and not fits
+        if not is_flat and not are_bytes:
             raise InvalidArgument(
                 f"buffer has values of type {dtype} and shape {shape}: for {desc!r} they must be "
                 "such a matrix, one row of its elements, or its bytes. Correct them, or desc."

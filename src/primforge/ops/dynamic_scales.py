@@ -13,7 +13,7 @@ from typing import NamedTuple
 from primforge.core import checks
 from primforge.core.dtypes import BOOLEAN, F32, DType, parse_dtype
 from primforge.core.errors import InvalidArgument
-from primforge.core.foreign import plain_list
+from primforge.core.foreign import plain_list, shown
 from primforge.core.layout import MAX_RANK, Arrangement, Dimension, Layout
 from primforge.ir.expr import Expr, walk
 from primforge.ir.stage import Access, Fold, FoldMaths, Plan, Write, operand
@@ -38,18 +38,25 @@ class Scaling(NamedTuple):
     scale_dtype: str
 
 
+def _wrong_group(group: object) -> InvalidArgument:
+    return InvalidArgument(
+        f"group is {shown(group)}: it is a tuple with a size for each of the last axes, which is "
+        "an integer of at least 1, or -1 for the whole axis. For a scale a row, pass -1."
+    )
+
+
 def scaling_of(group: object, symmetric: object, scale_dtype: object) -> Scaling:
     sizes = None
     if group is not None:
         listed = plain_list(group)
-        sizes = tuple(
-            [checks.integer(each, "group") for each in listed or [group][: listed is None]]
-        )
-        if any(size < 1 and size != -1 for size in sizes) or len(sizes) > MAX_RANK:
-            raise InvalidArgument(
-                f"group is {sizes}: it has a size for each of the last axes, which is at least 1, "
-                "or -1 for the whole axis. For a scale a row, pass -1."
+        try:
+            sizes = tuple(
+                [checks.integer(each, "group") for each in listed or [group][: listed is None]]
             )
+        except InvalidArgument:
+            raise _wrong_group(group) from None
+        if any(size < 1 and size != -1 for size in sizes) or len(sizes) > MAX_RANK:
+            raise _wrong_group(group)
     dtype = _scale_type(parse_dtype(scale_dtype, "scale_dtype"))
     return Scaling(sizes, checks.flag(symmetric, "symmetric"), dtype.name)
 
@@ -106,6 +113,11 @@ def scale_outlines(
     counts, order = tuple(map(groups, shape, _block(scaling, shape))), row_major(len(shape))
     scale = _scale_type(types.get("scale") or parse_dtype(scaling.scale_dtype))
     if scaling.symmetric and dtype.kind != "unsigned":
+        if "zero_point" in types:
+            raise InvalidArgument(
+                f"out or dtype has a zero_point, and a symmetric {dtype.name} result has none. "
+                "Leave it out, or pass symmetric=False with an integer type."
+            )
         return {"scale": Outline(counts, scale, order)}
     shift = types.get("zero_point", value_type(dtype))
     if not shift.is_integer or shift.lowest > dtype.lowest or shift.highest < dtype.highest:

@@ -19,6 +19,7 @@ from primforge.ops.sizes import Size, agree
 
 BY_ROWS, BY_DEPTH = 0, 1
 """The grouped axis of `src`, which is the operation's parameter."""
+_VARYING = ("src_", "weights_", "dst_", "post")
 
 
 def _check_count(name: str, tensor: Outline, groups: Size, way_out: str) -> None:
@@ -61,7 +62,17 @@ class GroupedMatmul(Matmul):
             or tensors["ends"].shape == (0,)
         ):
             raise InvalidArgument("ends must be one row of s32")
-        return super().outline(parameters, _of_one_group(parameters[0], tensors))
+        seen = _of_one_group(parameters[0], tensors)
+        try:
+            return super().outline(parameters, seen)
+        except InvalidArgument as error:
+            # The rules of a dense product know only one group's part, and nothing of the others.
+            name = str(error).partition(" ")[0]
+            if name in seen and seen[name] is not tensors[name]:
+                error.args = (f"{name} is {tensors[name].shape}, so one group's {error}",)
+            elif name in seen and name.startswith(_VARYING) and len(seen[name].shape) < 3:
+                error.args = (f"{error} To vary by group, give it three axes, as in (G, 1, N).",)
+            raise
 
     def results(self, parameters: Any, tensors: Outlines) -> dict[str, Outline]:
         source, weights, (groups,) = (tensors[name].shape for name in ("src", "weights", "ends"))
