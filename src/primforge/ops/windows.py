@@ -40,7 +40,12 @@ def _entries(given: Any, argument: str) -> Sequence[Any] | None:
             checks.integer(given, argument)
             return None
         except InvalidArgument:
-            listed = list(checks.axes(given, argument))
+            # A set has no order, and so cannot say which entry is for which axis.
+            listed = (
+                []
+                if issubclass(type(given), set | frozenset)
+                else list(checks.axes(given, argument))
+            )
     if not 0 < len(listed) <= MOST_SPATIAL_AXES:
         raise InvalidArgument(
             f"{argument} is {shown(given)}: it must be an integer, or have an entry for each of "

@@ -250,6 +250,8 @@ class _Fitting:
             tallest = (registers - (2 * taps + 2 if registers > 16 else taps)) // vectors
         else:
             tallest = (registers // vectors - taps) // stride + 1
+            # With little to share, short strips read memory more nearly in its order.
+            tallest = min(tallest, 2) if stride > 1 else tallest
         tallest = min(tallest, 12)
         heights = tuple(each for each in (8, 4, 2, 1) if each < tallest - each // 4)
         return Sliding(taps, stride, (tallest, *heights)) if tallest > 0 else None
@@ -298,14 +300,17 @@ class _Fitting:
         whole = self.sizes.groups * self.columns * self.depth * self.weight_bytes
         return {"prefetch_pace": pace, "last_prefetch": max(0, whole - int(fetched))}
 
-    def ahead(self) -> int:
+    def ahead(self) -> dict[Hashable, int]:
         """How many bytes in advance a sliding window asks for its source and its result."""
         tensors = (
             stored(self.stage, self.stage.maths.left),
             self.stage.accesses[self.planes.names[0]],
         )
-        size = sum(each.dtype.bytes_for(each.layout.span()[1]) for each in tensors)
-        return _PREFETCH_BYTES * (size > _BEYOND_THE_CACHES and not self.planes.is_staged)
+        source, result = (each.dtype.bytes_for(each.layout.span()[1]) for each in tensors)
+        distance = _PREFETCH_BYTES * (
+            source + result > _BEYOND_THE_CACHES and not self.planes.is_staged
+        )
+        return {"source_ahead": distance, "result_ahead": distance * (2 * result > source)}
 
     def panels(self, block: Block) -> int:
         """The columns that a strip passes over, before the next strip has its turn."""
@@ -316,7 +321,7 @@ class _Fitting:
         shared = self.planes.staged_type.bytes_for(lines * self.planes.reach(block)[-1])
         most = self.cpu.level1_bytes * 3 // 4 // max(shared + self.depth * self.weight_bytes, 1)
         overlaps = lines > math.prod(each.stride for each in self.stage.windows[:-1])
-        is_better = most >= width and overlaps and not self.ahead()
+        is_better = most >= width and overlaps and not self.ahead()["source_ahead"]
         return even_block(block.columns, most, width) if is_better else block.columns
 
     def launch(self) -> Launch:
@@ -335,7 +340,7 @@ class _Fitting:
         tasks, scratch_bytes = planes.lay_out(arguments, block, self.columns, line, areas)
         arguments |= self.weights.arguments | {
             **self.prefetching(recipe, block, panels),
-            "ahead": self.ahead(),
+            **self.ahead(),
         }
         arguments |= {"block": panels, "chunk": self.chunk, "joins_taps": self.joins_taps()}
         detail = (

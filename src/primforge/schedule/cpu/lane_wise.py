@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from primforge.core.dtypes import U32, DType
 from primforge.ir.capabilities import Capabilities
@@ -25,6 +25,7 @@ from primforge.ir.kernel import (
 )
 from primforge.ir.stage import ReduceKind
 from primforge.maths.conversions import storage_type
+from primforge.maths.reductions import identity
 from primforge.schedule.cpu.narrowing import ones, operand_type
 from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO
 from primforge.schedule.cpu.window_regions import Line, Zone, lines_of
@@ -172,16 +173,17 @@ class _Generator(Strips):
                 for start, step in zip(line.starts, line.steps, strict=True)
             )
             strip = Strip(kernel.let(rows), ZERO, lambda row: index + line.steps[1] * row)
+            tile = self.slide if self.weights else self.pool
             for height in sliding.heights:
                 with kernel.when(rows == height):
-                    self.pass_over_block(strip, functools.partial(self.slide, offset, height))
+                    self.pass_over_block(strip, functools.partial(tile, sliding, offset, height))
             self.finish_strip(strip)
             position.set(top + rows)
             loop.condition = top + rows < line.length
 
-    def prefetch(self, start: Expr, step: Expr, pixels: int, dtype: DType) -> None:
+    def prefetch(self, distance: str, start: Expr, step: Expr, pixels: int, dtype: DType) -> None:
         """It pays only for tensors that lie in no cache, which is known at run time."""
-        kernel, ahead = self.kernel, self.argument("ahead")
+        kernel, ahead = self.kernel, self.argument(distance)
         with kernel.when(ahead != 0), kernel.loop(0, pixels, never_empty=True, is_short=True) as at:
             pixel = advance(advance(start, ahead), at * step, dtype)
             for offset in range(0, dtype.bytes_for(self.width), CACHE_LINE):
@@ -192,51 +194,71 @@ class _Generator(Strips):
         if self.recipe.sliding:
             start = self.operands.address(name, self.pixel(strip.index_of(0), column))
             stored = storage_type(self.operands.patterns[name].dtype)
-            self.prefetch(start, self.stride(name, axis), len(totals), stored)
+            self.prefetch("result_ahead", start, self.stride(name, axis), len(totals), stored)
         super().finish_tile(totals, strip, column)
 
-    def slide(self, offset: Expr, height: int, column: Expr) -> list[list[Expr]]:
-        """Each pixel of the source is loaded once. Pooling first reduces down, and then across."""
-        assert self.recipe.sliding is not None
-        kernel, vectors, (taps, stride, _) = self.kernel, self.recipe.vectors, self.recipe.sliding
-        reach, last = (height - 1) * stride + taps, self.layout.rank - 1
-        rows = height if self.weights else reach
-        tile = Tile(kernel, self.summed, self.lanes, rows, vectors, 1, self.dot, self.kind)
-        corner, panel = advance(self.start, offset + column, self.source_type), self.panel(column)
-        # Two vectors at a time, where their weights fit: neighbouring lines load faster.
-        together = 2 if rows * vectors + 2 * taps + 2 <= self.cpu.registers else 1
-        together = together if self.weights else vectors
+    def line_starts(self, offset: Expr, pixels: int, column: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """For each run: the address of a strip's first pixel, and the offset into the weights."""
+        corner, step = (
+            advance(self.start, offset + column, self.source_type),
+            self.source_step(self.layout.rank - 1),
+        )
         for source, weights, _ in self.runs():
             start = advance(corner, source, self.source_type)
-            self.prefetch(start, self.source_step(last), height * stride, self.source_type)
+            self.prefetch("source_ahead", start, step, pixels, self.source_type)
+            yield start, weights
+
+    def along(self, start: Expr, pixels: int, vectors: int) -> Iterator[tuple[int, int, Expr]]:
+        """Each pixel's number, and each of its vectors with its number."""
+        for place in range(pixels):
+            # Loads that share an address are kept together, which would spill registers.
+            start = opaque(start)
+            for number in range(vectors):
+                yield place, number, self.left([start], ZERO, 0, 0, number)
+            start = advance(start, self.source_step(self.layout.rank - 1), self.source_type)
+
+    def slide(self, sliding: Sliding, offset: Expr, height: int, column: Expr) -> list[list[Expr]]:
+        """Each pixel of the source is loaded once, for all the results that use it."""
+        vectors, (taps, stride, _), stored = self.recipe.vectors, sliding, self.weights_type
+        tile = Tile(self.kernel, self.summed, self.lanes, height, vectors, 1, self.dot)
+        panel, down = self.panel(column), self.argument(("weights_tap", self.layout.rank - 1))
+        # Two vectors at a time, where their weights fit: neighbouring lines load faster.
+        together = 2 if height * vectors + 2 * taps + 2 <= self.cpu.registers else 1
+        for start, weights in self.line_starts(offset, height * stride, column):
             for first in range(0, vectors, together):
-                # Loads that share an address are kept together, which would spill registers.
-                pixel = opaque(advance(start, first * self.lanes, self.source_type))
-                line = opaque(advance(panel, weights + first * self.lanes, self.weights_type))
-                numbers, down = (
-                    range(min(together, vectors - first)),
-                    self.argument(("weights_tap", last)),
-                )
+                line = opaque(advance(panel, weights + first * self.lanes, stored))
+                count = min(together, vectors - first)
                 held = [
                     [
-                        self.stored_weights(
-                            advance(line, down * tap, self.weights_type), at * self.lanes
-                        )
-                        for at in numbers
+                        self.stored_weights(advance(line, down * tap, stored), at * self.lanes)
+                        for at in range(count)
                     ]
                     for tap in range(taps)
                 ]
-                for place in range(reach):
-                    users = [(row, place - row * stride) for row in range(height)]
-                    users = [(row, tap) for row, tap in users if 0 <= tap < taps]
-                    for number in numbers:
-                        value = self.left([pixel], ZERO, 0, 0, number)
-                        for row, tap in users if self.weights else [(place, 0)]:
+                pixel = advance(start, first * self.lanes, self.source_type)
+                for place, number, value in self.along(pixel, (height - 1) * stride + taps, count):
+                    for row in range(height):
+                        if 0 <= (tap := place - row * stride) < taps:
                             tile.add(row, first + number, value, held[tap][number])
-                    pixel = opaque(advance(pixel, self.source_step(last), self.source_type))
-        if self.weights:
-            return tile.totals()
-        across, reduce = tile.totals(), functools.partial(accumulate, self.kind)
+        return tile.totals()
+
+    def pool(self, sliding: Sliding, offset: Expr, height: int, column: Expr) -> list[list[Expr]]:
+        """It reduces down each column of the source, and then across the columns."""
+        kernel, vectors, (taps, stride, _) = self.kernel, self.recipe.vectors, sliding
+        reach, reduce = (height - 1) * stride + taps, functools.partial(accumulate, self.kind)
+        nothing, lines = identity(self.kind, self.summed), kernel.variable(0)
+        totals = [
+            [kernel.variable(nothing, self.lanes) for _ in range(vectors)] for _ in range(reach)
+        ]
+        for start, _ in self.line_starts(offset, height * stride, column):
+            with kernel.when(lines.get() == 0):
+                for place, number, value in self.along(start, reach, vectors):
+                    totals[place][number].set(value)
+            with kernel.otherwise():
+                for place, number, value in self.along(start, reach, vectors):
+                    totals[place][number].set(reduce(totals[place][number].get(), value))
+            lines.set(1)
+        across = [[total.get() for total in line] for line in totals]
         return [
             [functools.reduce(reduce, each) for each in zip(*across[at : at + taps], strict=True)]
             for at in range(0, height * stride, stride)
