@@ -1,7 +1,8 @@
 """Pickles outlive releases: they name only what is public, and the first format opens for good.
 
 data/version_1.pickle was written once, from `originals()` and their results. Never write it again:
-if a test of it fails, users' files fail too. A new format gets a new file beside it.
+if a test of it fails, users' files fail too. A new format gets a new file beside it, and so
+do new primitives: version_1_images.pickle has those for images.
 """
 
 import copy
@@ -95,7 +96,10 @@ def originals():
 @functools.cache
 def frozen():
     """Plain data, in which each of our objects is a pickle of its own, and each array a list."""
-    return pickle.loads(FROZEN.read_bytes())
+    stored = pickle.loads(FROZEN.read_bytes())
+    for further in sorted(FROZEN.parent.glob("version_1_*.pickle")):
+        stored["primitives"] |= pickle.loads(further.read_bytes())
+    return stored
 
 
 def array_of(stored):
