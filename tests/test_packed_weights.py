@@ -230,3 +230,18 @@ def test_packed_weights_move_between_engines(device):
     assert_same(pf.matmul(X, pf.asarray(there, "cpu")), PRODUCT)
     assert_same(pf.Matmul(pf.Desc.of(X), there)(X), PRODUCT)
     assert_same(there, W)
+
+
+def test_a_packed_result_may_be_named_in_a_dict():
+    quantized = pf.quantize(np.eye(8), "s8", layout={"dst": pf.Desc.packed((8, 8), "s8")})
+    assert quantized.dst.desc.encoding == "packed"
+    assert quantized.dst.numpy().tolist() == (np.eye(8) * 127).tolist()
+
+
+def test_a_pointer_may_lead_to_packed_weights_and_not_to_groups():
+    packed = pf.reorder(np.eye(8, dtype=np.int8), layout=pf.Desc.packed((8, 8), "s8"))
+    raw = np.array(packed.buffers[0])
+    borrowed = pf.Tensor.from_pointer(packed.desc, raw.ctypes.data, raw.nbytes, owner=raw)
+    assert borrowed.numpy().tolist() == np.eye(8).tolist()
+    with pytest.raises(pf.InvalidArgument, match="several buffers"):
+        pf.Tensor.from_pointer(pf.Desc.grouped((2, 2), "f32", 1), raw.ctypes.data, raw.nbytes)

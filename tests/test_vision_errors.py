@@ -94,3 +94,11 @@ def test_run_time_sizes_are_checked_at_each_call():
     for src in (IMAGE[:, :3], IMAGE[:, :, :2]):
         with pytest.raises(pf.InvalidArgument, match="src"):
             layer(src)
+
+
+def test_a_set_cannot_say_which_entry_is_for_which_axis():
+    image = np.ones((1, 1, 6, 6), np.float32)
+    with pytest.raises(pf.InvalidArgument, match="kernel is"):
+        pf.pooling(image, "max", {3, 2})
+    with pytest.raises(pf.InvalidArgument, match="sizes is a set"):
+        pf.resampling(image, "nearest", {3, 2})

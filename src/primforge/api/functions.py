@@ -24,11 +24,10 @@ _DENSE = frozenset((ndarray, Tensor))
 
 def reorder(src: object, **options: Unpack[Options]) -> Any:
     """The values of `src` in another `dtype` or `layout`."""
-    if (
-        type(src) is PackedTensor
-        or type(options.get("layout")) is PackedDesc
-        or type(options.get("out")) is PackedTensor
-    ):
+    layout, out = options.get("layout"), options.get("out")
+    layout = layout.get("dst") if type(layout) is dict else layout
+    out = out.get("dst") if type(out) is dict else out
+    if type(src) is PackedTensor or type(layout) is PackedDesc or type(out) is PackedTensor:
         return packing_reorder(src, options)
     return call(OPERATIONS["reorder"], (), {"src": src}, options)
 

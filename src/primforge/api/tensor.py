@@ -98,6 +98,16 @@ class Tensor:
 
         Nothing can check that the memory exists: a wrong address may crash the process.
         """
+        if isinstance(desc, Desc) and (encoding := getattr(desc, "encoding", None)):
+            if encoding != "packed":
+                raise InvalidArgument(
+                    f"desc is {desc!r}, which needs several buffers. Make a dense tensor of each "
+                    "with from_pointer, and pass those to Tensor(desc, buffers)."
+                )
+            raw = Desc((size_of(desc),), "u8")
+            return Tensor(
+                desc, Tensor.from_pointer(raw, address, nbytes, engine=engine, owner=owner)
+            )
         needed = size_of(desc)
         address, nbytes = _unsigned(address, "address"), _unsigned(nbytes, "nbytes")
         if nbytes < needed:

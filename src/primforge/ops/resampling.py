@@ -86,6 +86,8 @@ def _sizes(given: Any) -> int | tuple[int, ...]:
     try:
         sizes: int | tuple[int, ...] = checks.integer(given, "sizes")
     except InvalidArgument:
+        if issubclass(type(given), set | frozenset):
+            raise InvalidArgument("sizes is a set, which has no order. Pass a tuple.") from None
         sizes = checks.axes(given, "sizes")
     if any(size < 0 for size in ([sizes] if isinstance(sizes, int) else sizes)):
         raise InvalidArgument(
