@@ -169,7 +169,7 @@ def test_the_small_things_of_the_first_format():
 def test_every_primitive_names_only_what_is_public():
     primitives = [primitive for primitive, _ in originals().values()]
     primitives.append(pf.Quantize(ROWS, "s8", -1))
-    primitives += [class_of(name)(**valid_call(name)[0]) for name in VISION]
+    primitives += [class_of(name)(**valid_call(name)[0]) for name in [*VISION, "attention"]]
     classes = {each for each in vars(pf).values() if hasattr(each, "bind")}
     assert set(map(type, primitives)) == classes, "add the new class here"
     assert_only_public(pickle.dumps(primitives, 3))
