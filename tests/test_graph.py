@@ -14,6 +14,7 @@ import scipy.sparse
 import primforge as pf
 from primforge.graph import CompiledGraph, Graph, constants
 from tests.support.graphs import OneByOne, assert_close, built, checked_steps, normal, steps_of
+from tests.support.processes import run_python
 
 X, W, B = normal(6, 32), normal(32, 32) / 6, normal(32)
 ROWS = pf.Desc((None, 32), "f32")
@@ -150,6 +151,21 @@ def test_threads_share_a_graph():
     with ThreadPoolExecutor(4) as pool:
         for x, result in zip(inputs, pool.map(compiled, inputs), strict=True):
             assert_close(result.y0, expected(x))
+
+
+def test_a_log_is_not_upset_by_a_graph():
+    script = """
+        from primforge.graph import Graph
+        graph, ones = Graph(), np.ones(3, np.float32)
+        x = graph.input("x", pf.Desc.of(ones))
+        graph.output("y", graph.binary(x, graph.map(lambda each: each * 2, ones), "add"))
+        compiled = graph.compile()
+        try:
+            compiled(ones[:2])
+        except pf.InvalidArgument:
+            print(compiled(ones).y.tolist())
+    """
+    assert run_python(script, PRIMFORGE_VERBOSE="all").endswith("[3.0, 3.0, 3.0]")
 
 
 def test_accounts():

@@ -82,6 +82,11 @@ def _log() -> Log | None:
     return Log(setting, settings.verbose_timestamps())
 
 
+def _log_of(operation: Operation) -> Log | None:
+    """The log's format has no words for a graph, or for the operations that only a graph has."""
+    return log if (log := _log()) and log.knows(operation.name) else None
+
+
 def reset() -> None:
     """Read the environment again. Compiled kernels stay cached."""
     _log.cache_clear()
@@ -92,7 +97,7 @@ def reset() -> None:
 
 def name_the_operation(error: Error, operation: Operation) -> NoReturn:
     if not str(error).startswith(f"{operation.name}: "):
-        if log := _log():
+        if log := _log_of(operation):
             log.failed(operation.name, error)
         error.args = (f"{operation.name}: {error}",)
     raise error
@@ -153,7 +158,7 @@ class Caller:
         self._token = object()
         self.launch: Any = team.launch_function() if backend.device is None else None
         self.allocate: Callable[[int], Array] = allocate
-        self._log = _log()
+        self._log = _log_of(request.operation)
         if self._log and self.launch:
             self.launch = self._log.launch_function(request.operation.name, self.launch)
 

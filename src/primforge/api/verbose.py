@@ -128,6 +128,9 @@ class Log:
     def timed(self, text: str, seconds: float) -> None:
         self._print(f"{text},{seconds * 1000:g}", seconds)
 
+    def knows(self, operation: str) -> bool:
+        return operation in KINDS
+
     def failed(self, operation: str, error: Error) -> None:
         text = f"{KINDS[operation].name},{_one_line(str(error))}"
         if frames := traceback.extract_tb(error.__traceback__):
