@@ -71,6 +71,19 @@ def check(case, prepare):
         compare(as_value(list(expected)), results, rtol, atol)
 
 
+def with_initializers(case, first):
+    """The same test, with the inputs from `first` on stored in the model, as weights are."""
+    name, text, data_sets, *tolerances = case
+    model, (inputs, expected) = onnx.ModelProto.FromString(text), data_sets[0]
+    values = as_value(list(inputs))
+    if not all(isinstance(each, np.ndarray) for each in values):
+        return case
+    for declared, value in list(zip(model.graph.input, values, strict=False))[first:]:
+        model.graph.initializer.append(numpy_helper.from_array(value, declared.name))
+    del model.graph.input[first:]
+    return name, model.SerializeToString(), [(values[:first], expected)], *tolerances
+
+
 def is_sound(case):
     try:
         with np.errstate(all="ignore"):
@@ -101,10 +114,15 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="a pickle of your own to reuse")
     parser.add_argument("--verbose", action="store_true", help="name all that do not pass")
+    parser.add_argument(
+        "--fed", type=int, metavar="COUNT", help="store all later inputs as weights"
+    )
     options = parser.parse_args()
     cases = [each for each in kept_cases(options.keep) if re.search(options.pattern, each[0])]
     if options.sample is not None:
         cases = random.Random(options.seed).sample(cases, min(options.sample, len(cases)))
+    if options.fed is not None:
+        cases = [with_initializers(each, options.fed) for each in cases]
     counts = collections.Counter(passed=0, refused=0, unsound=0, wrong=0)
     for case in cases:
         kind, reason = outcome(case, options.engine)

@@ -69,4 +69,6 @@ class Backend(base.Backend):  # type: ignore[misc]
     @classmethod
     def supports_device(cls, device: str) -> bool:
         name = device.lower()
-        return name == "cpu" or any(name in (str(it), it.kind) for it in engines())
+        return name == "cpu" or any(
+            name in (str(it), str(it).partition(":")[0]) for it in engines()
+        )

@@ -247,7 +247,7 @@ class Model:
                 f"model is {shown(source)}: it must be a path, bytes or an onnx.ModelProto."
             )
         try:
-            proto = source
+            proto: Any = source
             if isinstance(source, memoryview):
                 outline, weights = wire.without_weights(source)
                 proto = onnx.ModelProto.FromString(outline)

@@ -33,37 +33,29 @@ class _NeedsValues(Exception):
     """A walk without real feeds has met a shape that their values decide."""
 
 
-def _flat(feeds: Feeds) -> dict[str, Array]:
-    """The graph's inputs. The quotes keep a sequence's parts apart from any other name."""
-    arrays = {}
-    for name, feed in feeds.items():
-        if isinstance(feed, list):
-            arrays.update({f"{name!r}[{at}]": each for at, each in enumerate(feed)})
-        elif feed is not None:
-            arrays[repr(name)] = feed
-    return arrays
-
-
 def _shapes(feed: Any) -> Hashable:
     if isinstance(feed, list):
         return tuple([each.shape for each in feed]), list
     return None if feed is None else feed.shape
 
 
-def _named(name: str, result: Any, values: dict[str, Tensor]) -> Any:
-    """The result with a name in the place of each tensor, which is entered in `values`."""
-    if isinstance(result, list):
-        return [_named(f"{name}[{at}]", each, values) for at, each in enumerate(result)]
-    if result is not None:
-        values[name] = result
-    return None if result is None else name
+def _named(name: str, given: Any, tensors: dict[str, Any]) -> Any:
+    """A feed or a result with a name in the place of each tensor, which is entered in `tensors`."""
+    if isinstance(given, list):
+        return [_named(f"{name}[{at}]", each, tensors) for at, each in enumerate(given)]
+    if given is None:
+        return None
+    while name in tensors:
+        name += "'"
+    tensors[name] = given
+    return name
 
 
-def _fetched(place: Any, fields: Mapping[str, Any]) -> Any:
+def _placed(place: Any, tensors: Mapping[str, Any]) -> Any:
+    """The reverse of `_named`."""
     if isinstance(place, list):
-        return [_fetched(each, fields) for each in place]
-    found = fields.get(place)
-    return found if found is None or isinstance(found, np.ndarray) else found.numpy()
+        return [_placed(each, tensors) for each in place]
+    return tensors.get(place)
 
 
 class Program:
@@ -73,7 +65,7 @@ class Program:
         self, graph: Graph, results: Mapping[str, Any], checks: Sequence[Check], owner: Programs
     ) -> None:
         values: dict[str, Tensor] = {}
-        self._results = [_named(repr(name), each, values) for name, each in results.items()]
+        self._results = [_named(name, each, values) for name, each in results.items()]
         self._checks = [
             (_named(f"check {at}", each.fault, values), each._replace(fault=None))
             for at, each in enumerate(checks)
@@ -90,15 +82,21 @@ class Program:
         )
 
     def inputs(self, feeds: Feeds) -> dict[str, Array]:
-        arrays = _flat(feeds)
+        arrays: dict[str, Array] = {}
+        for name, feed in feeds.items():
+            _named(name, feed, arrays)
         return {name: arrays[name] for name in self._inputs}
 
     def run(self, feeds: Feeds) -> list[Any]:
-        fields = vars(self.compiled(*self.inputs(feeds).values()))
+        record = self.compiled(*self.inputs(feeds).values())
+        fields = {
+            name: each if isinstance(each, np.ndarray) else each.numpy()
+            for name, each in vars(record).items()
+        }
         for name, check in self._checks:
-            if (index := int(_fetched(name, fields))) != NO_FAULT:
+            if (index := int(fields[name])) != NO_FAULT:
                 raise check.error(index)
-        return [_fetched(each, fields) for each in self._results]
+        return [_placed(each, fields) for each in self._results]
 
 
 class _Probe(Program):
@@ -129,14 +127,13 @@ class Programs:
         self, key: tuple[Hashable, ...], outputs: tuple[str, ...], feeds: Feeds, *, has_values: bool
     ) -> Program:
         graph = Graph(_constants=self.constants)
+        arrays: dict[str, Array] = {}
+        places = {name: _named(name, feed, arrays) for name, feed in feeds.items()}
         values = {
             name: graph.input(name, Desc(each.shape, dtype_of(each).name))
-            for name, each in _flat(feeds).items()
+            for name, each in arrays.items()
         }
-        inputs: dict[str, Any] = {name: values.get(repr(name)) for name in feeds}
-        for name, feed in feeds.items():
-            if isinstance(feed, list):
-                inputs[name] = [values[each] for each in _flat({name: feed})]
+        inputs = {name: _placed(place, values) for name, place in places.items()}
 
         def evaluate(value: Tensor, checks: list[Check]) -> Array:
             nonlocal key

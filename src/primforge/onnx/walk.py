@@ -33,6 +33,11 @@ Tensor: TypeAlias = Any
 
 NO_FAULT = S64.lowest
 _DEEPEST = 64
+_MISFITS = (
+    *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
+    *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError),
+)
+"""What comes of taking apart a shape or an attribute that is not as the operator demands."""
 _FORMULA = Formula()
 _UNREAD = np.zeros((), np.uint8)
 _TYPE_NAMES = {dtype: f"tensor({spelling(code)})" for dtype, code in CODES.items()}
@@ -156,7 +161,7 @@ class Walk:
         except Error as error:
             error.args = (f"{node}: {error}",)
             raise
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except _MISFITS as error:
             shapes = [getattr(each, "shape", None) for each in inputs]
             raise InvalidArgument(
                 f"{node}: its inputs, of shapes {shapes}, do not fit each other or its attributes "

@@ -34,7 +34,8 @@ def attention(
     scale: float | None = None,
     softmax_precision: int | None = None,
 ) -> tuple[Any, ...]:
-    query, key, value, mask, past_key, past_value, lengths = (*inputs, *[None] * 4)[:7]
+    query, key, value = inputs[:3]
+    mask, past_key, past_value, lengths = (*inputs[3:], None, None, None, None)[:4]
     is_flat, graph = len(query.shape) == 3, walk.graph
     if is_flat:
         if not (q_num_heads and kv_num_heads):

@@ -94,8 +94,8 @@ def _gather_slices(frame: Frame, batch: int, count: int) -> Expr:
 
 @operator("GatherND")
 def gather_slices(walk: Walk, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    if not 0 <= batch_dims < len(indices.shape):
-        raise ValueError(f"batch_dims is {batch_dims}")
+    if not 0 <= batch_dims < len(indices.shape) or indices.shape[-1] == 0:
+        raise ValueError(f"the indices must be tuples, after {batch_dims} axes of the batch")
     parts = coordinates(walk, indices, data.shape[batch_dims:])
     shape = (*indices.shape[:-1], *data.shape[batch_dims + len(parts) :])
     sources = [data, *parts]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from primforge.core.dtypes import BOOLEAN, S32, S64
+from primforge.core.dtypes import BOOLEAN, S64
 from primforge.core.errors import InvalidArgument, Unsupported
 from primforge.ir.expr import Expr, constant, where
 from primforge.ir.stage import ReduceKind
@@ -118,14 +118,14 @@ def reduce_logarithm(
     return graph.binary(total, walk.reshape(top, total.shape), "add", dtype=dtype)
 
 
-def _is_same(first: Expr, second: Expr) -> Expr:
+def is_same(first: Expr, second: Expr) -> Expr:
     same = first == second
     return same | ((first != first) & (second != second)) if first.dtype.is_float else same
 
 
 def _find_extreme(frame: Frame, axis: int, kind: ReduceKind, last: int) -> Expr:
     value = frame.along(0, axis, frame.rank)
-    is_extreme, place = _is_same(value, frame.reduce(kind, value)), frame.position(frame.rank)
+    is_extreme, place = is_same(value, frame.reduce(kind, value)), frame.position(frame.rank)
     if last:
         return frame.reduce("max", where(is_extreme, place, 0))
     return frame.reduce("min", where(is_extreme, place, S64.highest))
@@ -206,41 +206,3 @@ def cumulate(walk: Walk, x: Tensor, axis: Tensor, *, exclusive: int, reverse: in
     kind: ReduceKind = "sum" if walk.node.kind == "CumSum" else "product"
     order = {along: slice(None, None, -1 if reverse else 1)}
     return walk.slice(running(walk, walk.slice(x, order), along, kind, int(bool(exclusive))), order)
-
-
-def _comes_before(first: Expr, second: Expr, is_earlier: Expr, largest: int) -> Expr:
-    """A NaN counts as the largest, and equals keep their order."""
-    high, low = (first, second) if largest else (second, first)
-    ahead = high > low
-    if high.dtype.is_float:
-        ahead |= (high != high) & (low == low)
-    return ahead | (_is_same(first, second) & is_earlier)
-
-
-def _rank(frame: Frame, axis: int, largest: int) -> Expr:
-    other, own = frame.along(0, axis, frame.rank), frame.along(0, axis, axis)
-    is_earlier = frame.position(frame.rank) < frame.position(axis)
-    ahead = _comes_before(other, own, is_earlier, largest)
-    return frame.reduce("sum", where(ahead, constant(1, S32), 0))
-
-
-def _find_rank(frame: Frame, axis: int) -> Expr:
-    is_it = frame.along(0, axis, frame.rank).cast(S64) == frame.position(axis)
-    return frame.reduce("max", where(is_it, frame.position(frame.rank), 0))
-
-
-def _take(frame: Frame, axis: int) -> Expr:
-    return frame.along(0, axis, frame.read(1, range(frame.rank)))
-
-
-@operator("TopK", limits="Its time grows as the square of the axis's length.")
-def top(
-    walk: Walk, x: Tensor, k: Tensor, *, axis: int, largest: int = 1, sorted: int = 1
-) -> tuple[Tensor, Tensor]:
-    axis, count = one_axis(axis, len(x.shape)), walk.integer(k)
-    if not 0 <= count <= x.shape[axis]:
-        raise InvalidArgument(f"k is {count}: it must be from 0 to the axis's {x.shape[axis]}.")
-    shape, over = replaced(x.shape, axis, count), [x.shape[axis]]
-    ranks = walk.formula(_rank, [x], x.shape, S32, axis, largest, over=over)
-    places = walk.formula(_find_rank, [ranks], shape, S64, axis, over=over)
-    return walk.formula(_take, [x, places], shape, dtype_of(x), axis), places

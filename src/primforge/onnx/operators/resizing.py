@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from primforge.core.checks import choice
 from primforge.core.dtypes import BOOLEAN, F64, S64
@@ -162,6 +162,10 @@ def _extents(
     return [(int(scale * length + 0.5), scale) for length in lengths]
 
 
+def _listed(walk: Walk, value: Tensor) -> list[Any]:
+    return [] if value is None or 0 in value.shape else list(walk.known(value).tolist())
+
+
 @operator("Resize", since=11)
 def resize(
     walk: Walk,
@@ -186,10 +190,8 @@ def resize(
     choice(mode, "mode", _RADII)
     is_cropped = coordinates == "tf_crop_and_resize"
     named = distinct_axes(range(rank) if axes is None else axes, rank)
-    factors, counts, box = (
-        [] if each is None or 0 in each.shape else walk.known(each).tolist()
-        for each in (scales, sizes, roi if is_cropped else None)
-    )
+    factors, counts = _listed(walk, scales), _listed(walk, sizes)
+    box = _listed(walk, roi if is_cropped else None)
     box = box or [0] * len(named) + [1] * len(named)
     extents = _extents([x.shape[at] for at in named], factors, counts, keep_aspect_ratio_policy)
     shape = list(x.shape)

@@ -32,7 +32,7 @@ _REDUCTIONS: dict[str, tuple[ReduceKind, Callable[[Expr, Expr], Expr]]] = {
     "max": ("max", maximum),
     "min": ("min", minimum),
 }
-_QUADRATIC = "Its time grows as the number of places times the number of updates."
+_QUADRATIC = "Time grows as the number of places times the number of updates."
 
 
 def _is_meant(frame: Frame, indices: int, axis: int) -> Expr:
