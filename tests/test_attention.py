@@ -286,9 +286,10 @@ def test_memory_is_at_most_linear_in_the_sequence(decodes):
         )
         return pf.Attention(query, cache, cache).desc("scratchpad").nbytes
 
-    # One head's scores would take 4 * 65,536 bytes for each token.
+    # Where the keys are split to fill a device, each of a few parts has a result of its own.
+    bytes_of_a_token = 2 * 64 * 4
     for tokens in (4096, 65_536):
-        assert scratchpad(tokens) <= 4 * 64 * tokens
+        assert scratchpad(tokens) <= 8 * bytes_of_a_token * tokens
 
 
 def test_new_lengths_and_scales_compile_nothing():

@@ -37,8 +37,8 @@ def _softmax(scores: Estimate) -> _Softmax:
     largest = scores.values.max(1, keepdims=True, initial=-np.inf)
     shift = np.where(largest == -np.inf, 0.0, largest)
     shifted, counts = scores.values - shift, scores.values != -np.inf
-    # Parts of the keys are joined through their logsumexps, which round as the largest score does.
-    ulps = 2 * finite_sizes(shifted) + finite_sizes(shift) + 16 + 2 * keys / _FEWEST_KEYS_OF_A_BLOCK
+    # A score meets its row's largest in several steps, each with a difference and an exponential.
+    ulps = 2 * finite_sizes(shifted) + 16 + 2 * keys / _FEWEST_KEYS_OF_A_BLOCK
     slack = np.where(counts, scores.error + unit * ulps, 0.0)
     powers = np.exp(shifted)
     excess = np.exp(shifted + slack) - powers + _NEGLIGIBLE * counts
