@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from primforge.core.dtypes import F32, POINTER, S64
+from primforge.core.dtypes import E8M0, F32, POINTER, S64
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, constant, lesser, multiply_add, where
 from primforge.ir.kernel import Kernel, Variable, advance, broadcast, opaque
@@ -27,7 +27,7 @@ from primforge.schedule.cpu.window_blocks import BlockRecipe, Blocks
 from primforge.schedule.cpu.window_planes import Block, Planes, has_plain_channels
 from primforge.schedule.cpu.window_weights import tiling_of, weights_in_panels
 from primforge.schedule.multiply import Tile
-from primforge.schedule.windows import Sizes
+from primforge.schedule.windows import Sizes, stored
 
 _TAPS, _RESULTS, _POINTS = 3, 4, 6
 _NEAR, _FAR = 0.625, 1.5
@@ -352,8 +352,12 @@ def winograd(
     sizes = Sizes.of(stage)
     tiling = tiling_of(sizes.groups, sizes.columns, sizes.depth, F32, None, cpu)
     stage, packing, _, _, weights = weights_in_panels(stage, tiling, None, schedule)
-    is_staged = not has_plain_channels(stage) or sizes.depth % tiling.lanes != 0
+    # Padding is read from a line of f32 zeros, as if that were a pixel of the source.
+    source = stored(stage, stage.maths.left).dtype
+    reads_zeros = source.storage_bits <= F32.bits and source is not E8M0
+    is_staged = not (has_plain_channels(stage) and reads_zeros) or sizes.depth % tiling.lanes != 0
     planes, several = Planes(stage, None, is_staged, tiling.width, cpu), sizes.groups > 1
+    assert not planes.has_few_channels, "those are staged without room for a whole vector"
     blocks, description = planes.describe(sizes.columns * several, sizes.depth * several)
     recipe = WinogradRecipe(blocks, tile_height(tiling.vectors, cpu), tiling.vectors)
     block, width = _block(planes, tiling.width), tiling.width
