@@ -55,3 +55,20 @@ def test_scratch_memory_does_not_grow_with_the_batch(kind, layout):
 def test_a_huge_image_takes_little_scratch_memory(layout):
     with threads(2):
         assert layer_of("first", 1, (4096, 4096), layout).desc("scratchpad").nbytes < 64 << 20
+
+
+def test_windows_that_lie_far_apart_take_little_scratch_memory():
+    image, batch = pf.Desc((1, 3, 4096, 4096), "f32"), pf.Desc((256, 64, 128, 128), "f32")
+    with threads(2):
+        layers = [
+            pf.Convolution(image, sample((8, 3, 3, 3)), strides=256),
+            pf.Convolution(batch, sample((8, 64, 3, 3)), strides=100),
+            pf.Pooling(image, "max", 256, padding=1),
+        ]
+        assert max(each.desc("scratchpad").nbytes for each in layers) < 20 << 20
+
+
+def test_blocks_that_memory_has_cut_short_cover_the_result():
+    src, weights = sample((3, 4, 1100, 1000)), sample((8, 4, 2, 2))
+    expected = pf.convolution(pf.reorder(src, layout="nhwc"), weights, strides=250)
+    assert np.allclose(pf.convolution(src, weights, strides=250), expected)

@@ -34,6 +34,7 @@ _MOST_SLIDING_TAPS = 7
 _PREFETCH_BYTES = 8192
 _BEYOND_THE_CACHES = 12 << 20
 _FEWEST_PIXELS, _MOST_PIXELS = 96, 1024
+_MOST_STAGED_BYTES = 8 << 20
 
 
 class _Narrowed(NamedTuple):
@@ -143,6 +144,22 @@ def wanted_tasks(time: float, cpu: Capabilities) -> int:
     return min(4 * cpu.cores, 1 + int(time) // 1500)
 
 
+def _within_memory(planes: Planes, block: Block, channels: int) -> Block:
+    """Windows that lie far apart stage much for each pixel, so a block then has fewer.
+
+    It stops short where little more would be saved, since each block stages the halo anew.
+    """
+
+    def staged(each: Block) -> int:
+        return planes.staged_type.bytes_for(each.images * math.prod(planes.reach(each)) * channels)
+
+    most, pixels = max(_MOST_STAGED_BYTES, 2 * staged(planes.block(1, block.columns))), block.pixels
+    while planes.is_staged and staged(block) > most:
+        pixels //= 2
+        block = planes.block(pixels, block.columns)
+    return block
+
+
 def _block(planes: Planes, tiling: Tiling, chunked: bool, wanted: int) -> Block:
     """The pixels' source stays in the second cache while all the weights pass by."""
     sizes, cpu, width = planes.sizes, planes.cpu, tiling.width
@@ -158,7 +175,8 @@ def _block(planes: Planes, tiling: Tiling, chunked: bool, wanted: int) -> Block:
     per_pixel += 4 * share * (not planes.flat)
     pixels = min(max(int(cpu.level2_bytes / 3 / max(per_pixel, 1)), _FEWEST_PIXELS), _MOST_PIXELS)
     weights = math.prod(sizes.taps) * sizes.depth
-    block = planes.block(pixels, share)
+    channels = share if tiling.lane_groups else sizes.depth
+    block = _within_memory(planes, planes.block(pixels, share), channels)
     # Each cut has the other side read once more, so cut whichever is the larger.
     while (tasks := math.prod(planes.tasks(block, columns))) < wanted:
         by_columns = weights * block.columns * size > block.pixels * per_pixel
