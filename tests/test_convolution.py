@@ -122,6 +122,18 @@ def test_winograd_with_types_and_attributes(call):
     check(call)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(np.int64, 3), (np.uint64, 3), (ml_dtypes.float8_e8m0fnu, 2.0**-126)]
+)
+def test_winograd_pads_with_zero_whatever_the_type_of_the_source(dtype, value):
+    src = np.full((1, 24, 24, 32), value).astype(dtype).transpose(0, 3, 1, 2)
+    weights = np.full((32, 32, 3, 3), 2.0**64, np.float32)
+    got = pf.convolution(src, weights, padding=1, algorithm="winograd", dtype="f32")
+    taps = np.array([2, *[3] * 22, 2])
+    expected = np.outer(taps, taps) * 32 * value * 2.0**64
+    assert abs(got - expected).max() < 1e-5 * expected.max()
+
+
 def test_permitting_winograd_leaves_integers_exact():
     check(WINOGRAD_LAYERS["whole_tiles"].call(numbers=NUMBERS["u8"]))
 
@@ -166,6 +178,12 @@ def test_a_sum_of_nothing_leaves_the_bias(src, weights, result):
 def test_vast_steps_cost_no_memory_and_do_not_overflow(strides, padding, dilation, groups, layout):
     layer = Layer((2, 16, 4, 5), 16, 3, strides, padding, dilation, groups)
     check_at_both_ends(layer.call((layout, layout)))
+
+
+def test_padding_may_be_an_array_of_pairs():
+    src, weights, pairs = sample((1, 2, 3, 3)), sample((4, 2, 1, 1)), [(1, 2), (0, 1)]
+    expected = pf.convolution(src, weights, padding=pairs)
+    assert_same(pf.convolution(src, weights, padding=np.array(pairs)), expected)
 
 
 def test_out_may_be_the_source():

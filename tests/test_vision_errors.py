@@ -102,3 +102,14 @@ def test_a_set_cannot_say_which_entry_is_for_which_axis():
         pf.pooling(image, "max", {3, 2})
     with pytest.raises(pf.InvalidArgument, match="sizes is a set"):
         pf.resampling(image, "nearest", {3, 2})
+
+
+def test_an_empty_source_is_not_blamed_on_the_padding():
+    with pytest.raises(pf.InvalidArgument, match="src has a spatial size of 0"):
+        pf.deconvolution(IMAGE[..., :0], FILTERS, strides=4)
+
+
+@pytest.mark.parametrize("padding", [(1, 2, 3, 4), [(1, 2, 3, 4), 1], [(), 1], [{1, 2}, 1]])
+def test_misshapen_padding_is_told_of_pairs(padding):
+    with pytest.raises(pf.InvalidArgument, match="pair"):
+        pf.convolution(IMAGE, FILTERS, padding=padding)

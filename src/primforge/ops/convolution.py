@@ -65,7 +65,7 @@ class _Filter(Operation):
             if bias.shape[0] != 1 and not agree(bias.shape[0], shape[1]):
                 raise InvalidArgument(
                     f"bias is {bias.shape} and the result is {shape}: it must have one value for "
-                    "each channel, or as many axes as the result and broadcast to it."
+                    "each channel, or more axes and broadcast to the result."
                 )
             del tensors["bias"]
         result = product_outline(shape, tensors)["dst"]
@@ -137,6 +137,11 @@ def _least_size(sliding: Sliding, taps: Size) -> int:
 def _grown_size(sliding: Sliding, extra: int, size: int, taps: int) -> int:
     whole = (size - 1) * sliding.stride + sliding.reach(taps) + extra
     if whole - sliding.before - sliding.after < 0:
+        if whole < 0:
+            raise InvalidArgument(
+                f"src has a spatial size of 0, which with a stride of {sliding.stride} gives the "
+                f"result {whole} elements before its padding is cut off. Add output_padding."
+            )
         raise InvalidArgument(
             f"padding is {sliding[2:]} along an axis where the result has {whole} elements without "
             "it: a deconvolution's padding is cut off its result. Use less."

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from primforge.core import checks
 from primforge.core.errors import InvalidArgument
 from primforge.core.foreign import plain_list, shown
@@ -16,6 +18,7 @@ from primforge.ops.sizes import Shape, Size, Unknown, example
 MOST_SPATIAL_AXES = 3
 _LARGEST = (1 << 31) - 1
 """So that the product of two such numbers fits an index."""
+_UNEVEN = " Uneven padding is a pair for each axis, as in [(1, 2)]."
 
 PerAxis: TypeAlias = int | tuple[int, ...]
 Padding: TypeAlias = int | tuple[tuple[int, int], ...]
@@ -35,48 +38,50 @@ def _entries(given: Any, argument: str) -> Sequence[Any] | None:
     """None if it is a single number."""
     if type(given) is int:
         return None
-    if (listed := plain_list(given)) is None:
-        try:
-            checks.integer(given, argument)
-            return None
-        except InvalidArgument:
-            # A set has no order, and so cannot say which entry is for which axis.
-            listed = (
-                []
-                if issubclass(type(given), set | frozenset)
-                else list(checks.axes(given, argument))
-            )
-    if not 0 < len(listed) <= MOST_SPATIAL_AXES:
-        raise InvalidArgument(
-            f"{argument} is {shown(given)}: it must be an integer, or have an entry for each of "
-            f"1 to {MOST_SPATIAL_AXES} spatial axes."
-        )
-    return listed
+    if (listed := plain_list(given)) is not None:
+        return listed
+    if type(given) is np.ndarray and given.ndim == 2 and argument == "padding":
+        return list(given)
+    try:
+        checks.integer(given, argument)
+    except InvalidArgument:
+        # A set has no order, and so cannot say which entry is for which axis.
+        return [] if issubclass(type(given), set | frozenset) else checks.axes(given, argument)
+    return None
+
+
+def _for_axes(given: Any, argument: str) -> Sequence[Any] | None:
+    if (listed := _entries(given, argument)) is None or 0 < len(listed) <= MOST_SPATIAL_AXES:
+        return listed
+    raise InvalidArgument(
+        f"{argument} is {shown(given)}: it must be an integer, or have an entry for each of "
+        f"1 to {MOST_SPATIAL_AXES} spatial axes.{_UNEVEN * (argument == 'padding')}"
+    )
 
 
 def per_axis(given: Any, argument: str, least: int = 1) -> PerAxis:
-    if (entries := _entries(given, argument)) is None:
+    if (entries := _for_axes(given, argument)) is None:
         return _bounded(given, argument, least)
     return tuple([_bounded(each, argument, least) for each in entries])
 
 
 def padding_of(given: Any) -> Padding:
     def pair(entry: Any) -> tuple[int, int]:
-        sides = per_axis(entry, "padding", -_LARGEST)
-        if isinstance(sides, int):
-            return sides, sides
-        if len(sides) != 2:
+        sides = _entries(entry, "padding")
+        if sides is not None and len(sides) != 2:
             raise InvalidArgument(
-                f"padding has {sides} for an axis: each needs an integer or a (before, after) pair."
+                f"padding has {shown(entry)} for an axis: each needs an integer or a "
+                "(before, after) pair."
             )
-        return sides[0], sides[1]
+        before, after = (entry, entry) if sides is None else sides
+        return _bounded(before, "padding", -_LARGEST), _bounded(after, "padding", -_LARGEST)
 
     if isinstance(given, str):
         raise InvalidArgument(
             f"padding is {shown(given)}: it must be numbers. With strides=1, the result keeps the "
             "source's size if before + after = dilation * (kernel - 1)."
         )
-    if (entries := _entries(given, "padding")) is None:
+    if (entries := _for_axes(given, "padding")) is None:
         return _bounded(given, "padding", -_LARGEST)
     return tuple(map(pair, entries))
 
@@ -86,7 +91,7 @@ def spread(given: Any, rank: int, argument: str) -> tuple[Any, ...]:
     if isinstance(given, int):
         return ((given, given) if argument == "padding" else given,) * rank
     if len(given) != rank:
-        hint = " Uneven padding is a pair for each axis, as in [(1, 2)]." * (argument == "padding")
+        hint = _UNEVEN * (argument == "padding")
         raise InvalidArgument(
             f"{argument} has {len(given)} entries and src has {rank} spatial axes: give one "
             f"integer for all, or an entry for each.{hint}"
