@@ -87,8 +87,9 @@ def _expected(name, arguments, result_type):
                 plain[f"src_{kind}"] = [listed[0], plain.pop(f"src1_{kind}")]
         if "scales" in plain:
             plain["scales"] = np.broadcast_to(plain["scales"], len(plain["srcs"]))
-    for key in {"weights"} & plain.keys():
-        plain[key] = np.asarray(plain[key])
+    # A Python float takes the precision of the call, which as an array it would set instead.
+    if "weights" in plain and type(plain["weights"]) is not float:
+        plain["weights"] = np.asarray(plain["weights"])
     if type(plain.get("out")) is not np.ndarray:
         plain.pop("out", None)
     return getattr(reference, name)(**plain | {"dtype": result_type})
