@@ -5,7 +5,9 @@ import gc
 import inspect
 import mmap
 import pickle
+import pickletools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from tests.support.processes import run_python
 
 X, W, B = normal(6, 32), normal(32, 32) / 6, normal(32)
 ROWS = pf.Desc((None, 32), "f32")
+FROZEN = Path(__file__).parent / "data" / "version_1_graph.bin"
 
 
 def block(g, x):
@@ -84,6 +87,12 @@ def test_sizes_that_disagree_at_run_time():
     compiled = built(lambda g, x, y: g.binary(x, y, "add"), ROWS, ROWS).compile()
     with pytest.raises(pf.InvalidArgument, match=r"graph: .*\(6, 32\).*\(4, 32\)"):
         compiled(X, X[:4])
+
+
+def test_a_value_beyond_any_memory_is_refused():
+    graph = built(lambda g, x: g.resampling(x, "nearest", (1 << 62,)), X[None])
+    with pytest.raises(pf.OutOfMemory, match="resampling gives a tensor"):
+        graph.compile()
 
 
 def test_constants_are_copied_by_compile():
@@ -203,6 +212,30 @@ def test_partitions_run_in_order_around_opaque_nodes():
             refused.compile()
 
 
+def test_partitions_refuse_a_name_with_two_meanings_and_pickling():
+    graph = Graph()
+    x = graph.input("x", ROWS)
+    graph.output("y", graph.binary(graph.opaque("sort", [x], ROWS), x, "add"))
+    with pytest.raises(pf.Unsupported, match="compile"):
+        pickle.dumps(graph.partitions()[1])
+    graph.output("x", graph.eltwise(x, "abs"))
+    with pytest.raises(pf.InvalidArgument, match="both an input and an output"):
+        graph.partitions()
+
+
+def test_a_long_chain_of_constants_is_freed_quietly(monkeypatch):
+    def model(g, x):
+        bias = B
+        for _ in range(1100):
+            bias = g.slice(bias, slice(None, None, -1))
+        return g.binary(x, g.eltwise(bias, "abs"), "add")
+
+    monkeypatch.setattr("sys.unraisablehook", (complaints := []).append)
+    checked_steps(model, X)
+    gc.collect()
+    assert not complaints
+
+
 def everything(g, x):
     y = g.map(lambda a, b: pf.math.erf(a) * b, g.layer_norm(x, save=True).mean, 2.0)
     y = g.expand(g.reshape(g.slice(y, slice(None, None, -1)), (1, -1)), (3, None))
@@ -218,6 +251,19 @@ def test_a_pickle_holds_only_the_description():
         assert other.desc("y1") == compiled.desc("y1")
         for name, wanted in vars(compiled(X)).items():
             assert_close(getattr(other(X), name), wanted, 0)
+
+
+def test_the_first_format_gives_its_stored_results():
+    """The file was written once. Never write it again: if this fails, users' files fail too."""
+    stored, x, wanted = pickle.loads(FROZEN.read_bytes())
+    names = {text for code, text, _ in pickletools.genops(stored) if code.name == "GLOBAL"}
+    assert names == {"primforge.graph CompiledGraph", "primforge Desc", "primforge Tensor"}
+    compiled = pickle.loads(stored)
+    results = vars(compiled(np.array(*x)))
+    assert results.keys() == wanted.keys()
+    for name, each in wanted.items():
+        assert_close(results[name], np.array(*each))
+    assert compiled.desc("columns") == pf.Desc((None, 6), "f32", "ba")
 
 
 def test_damaged_and_later_pickles_are_refused():

@@ -260,3 +260,54 @@ def test_intermediates_share_memory_by_lifetime():
 
     assert checked_steps(model, X) == ["matmul", "softmax"] * 10
     assert f"{2 * X.nbytes:,} bytes of intermediates" in built(model, X).compile("cpu").explain()
+
+
+@pytest.mark.parametrize("rounded", ["mean", "variance"])
+def test_a_norm_with_a_rounded_step_is_left_alone(rounded):
+    def model(g, x):
+        mean = g.reduction(x, "mean", -1, keepdims=True, dtype=x.dtype)
+        x = g.binary(x, mean, "sub", dtype="f32")
+        variance = g.reduction(g.eltwise(x, "square"), "mean", -1, keepdims=True)
+        floored = g.binary(variance, 0.1, "add", dtype="f32" if rounded == "mean" else "boolean")
+        return g.binary(x, g.eltwise(floored, "sqrt", dtype="f32"), "div")
+
+    x = np.array([[1, 2, 2, 9]], np.int8 if rounded == "mean" else np.float32)
+    assert "layer_norm" not in str(checked_steps(model, x))
+
+
+def test_gelu_whose_terms_do_not_cancel_is_left_alone():
+    def model(g, x):
+        erf = g.map(pf.math.erf, g.binary(x, 2**0.5, "div"))
+        return g.binary(g.binary(x, g.binary(erf, 1 + 2**-7, "add"), "mul"), 0.5, "mul")
+
+    assert "gelu" not in str(checked_steps(model, np.array([-8, 1], ml_dtypes.bfloat16)))
+
+
+def test_an_operand_that_a_map_ignores_still_broadcasts():
+    def model(g, query, x):
+        query = g.map(lambda a, b, _: a * b, query, np.float32(0.25), x)
+        return g.matmul(g.softmax(g.matmul(query, g.permute(x, (1, 0)))), x)
+
+    assert checked_steps(model, X[0, :1], X[1])[-1] == "attention"
+
+
+def test_products_that_have_a_layout_are_joined():
+    def model(g, x):
+        return [g.matmul(x, each, layout=pf.Desc((12, 32), "f32", "ba")) for each in (W, W.T)]
+
+    assert checked_steps(model, X[0])[0] == "2 joined (matmul, matmul)"
+    assert built(model, X[0]).compile()(X[0]).y1.flags.f_contiguous
+
+
+def test_a_chain_of_views_may_be_longer_than_pythons_stack():
+    def shortened(g, x):
+        for _ in range(1100):
+            x = g.slice(x, slice(1, None))
+        return x
+
+    def model(g, x):
+        query, key = shortened(g, g.eltwise(x, "abs")), g.permute(x, (1, 0))
+        y = g.matmul(g.softmax(g.matmul(query, key)), x)
+        return g.binary(y, shortened(g, normal(1103, 4, seed=1)), "add")
+
+    assert checked_steps(model, normal(1103, 4)) == ["abs", "attention + add"]

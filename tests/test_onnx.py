@@ -261,6 +261,38 @@ def test_a_model_with_any_byte_changed_runs_or_is_an_error():
                 Session(data[:at] + bytes([data[at] ^ flip]) + data[at + 1 :]).run(None, {"x": X})
 
 
+def test_a_name_that_is_not_text_is_an_error():
+    with pytest.raises(pf.InvalidArgument, match="not UTF-8"):
+        model = parsed("g (float[2, 3] x) => (float[2, 3] cafe) { cafe = Neg(x) }")
+        Session(model.SerializeToString().replace(b"cafe", b"caf\xe9"))
+
+
+def test_an_input_without_a_type_is_an_error():
+    model, _ = product()
+    model.graph.input[0].ClearField("type")
+    with pytest.raises(pf.InvalidArgument, match="no element type"):
+        Session(model).run(None, {"x": X.astype(np.float64)})
+
+
+def test_a_function_that_lacks_its_output_is_an_error():
+    text = """g (float[2, 3] x) => (float[2, 3] y) { y = own.Forget(x) }
+        <domain: "own", opset_import: ["": 21]> Forget (a) => (b) { c = Neg(a) }"""
+    with pytest.raises(pf.InvalidArgument, match="never defines its output 'b'"):
+        Session(parsed(text, '"": 21, "own": 1'))
+
+
+def test_a_result_beyond_any_address_is_an_error():
+    with pytest.raises(pf.InvalidArgument, match="Pad node"):
+        result_of("Pad", X, ints(*[1 << 62] * 4))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+@pytest.mark.parametrize("kind", ["MatMul", "Gemm"])
+def test_products_of_integers_wrap(kind, dtype):
+    x = np.array([[np.iinfo(dtype).max - 2] * 3, [1, 2, 3], [np.iinfo(dtype).min] * 3], dtype)
+    np.testing.assert_array_equal(np.reshape(result_of(kind, x, x.T), (3, 3)), x @ x.T, strict=True)
+
+
 def test_what_is_not_a_model_is_an_error(tmp_path):
     for given, words in [(7, "must be a path"), (tmp_path, "regular"), (tmp_path / "a", "No such")]:
         with pytest.raises(pf.InvalidArgument, match=words):
@@ -321,6 +353,13 @@ def test_external_data_that_is_not_all_there_is_an_error(saved, entries, words):
         Session(saved)
 
 
+@pytest.mark.parametrize("text", [b"weights", b"4800"])
+def test_external_data_whose_place_is_not_text_is_an_error(saved, text):
+    saved.write_bytes(saved.read_bytes().replace(text, b"\xff" + text[1:]))
+    with pytest.raises(pf.InvalidArgument, match="not UTF-8"):
+        Session(saved)
+
+
 def test_a_model_in_memory_has_no_external_data(saved):
     with pytest.raises(pf.InvalidArgument, match="no folder"):
         Session(saved.read_bytes())
@@ -349,6 +388,8 @@ def test_a_session_keeps_nothing_of_a_proto_that_is_changed_later():
 def test_a_session_is_not_pickled():
     with pytest.raises(pf.Unsupported, match="Make another"):
         pickle.dumps(Session(product()[0]))
+    with pytest.raises(pf.Unsupported, match="Keep its name"):
+        pickle.dumps(Session(product()[0]).get_inputs())
 
 
 def test_the_backend_runs_models_and_nodes():
@@ -366,4 +407,4 @@ def test_the_backend_runs_models_and_nodes():
 def test_without_the_onnx_package_the_error_says_what_to_install():
     code = "import sys; sys.modules['onnx'] = None; import primforge.onnx"
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "pip install 'primforge[onnx]'" in printed
+    assert 'pip install ".[onnx]"' in printed

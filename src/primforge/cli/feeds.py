@@ -87,6 +87,6 @@ def feeds_for(
     } | _named_sizes(sizes, inputs)
     generator = np.random.default_rng(seed)
     for each in inputs:
-        if each.name not in feeds and not each.is_optional:
+        if each.name not in feeds and not each._is_optional:
             feeds[each.name], sources[each.name] = _random(each, named, generator), "random"
     return feeds, sources

@@ -19,7 +19,6 @@ from primforge.api.dispatch import (
 )
 from primforge.api.encoded_product import ENCODED
 from primforge.api.interchange import is_sparse
-from primforge.api.memory import Array
 from primforge.api.operations import OPERATIONS
 from primforge.api.request import Request, listed_sources, parse
 from primforge.api.tracing import trace
@@ -30,7 +29,7 @@ from primforge.core.errors import Error, InvalidArgument, Unsupported
 from primforge.core.foreign import plain_list, shown
 from primforge.graph import accounts, steps
 from primforge.graph.compiled import CompiledGraph, public_shape
-from primforge.graph.constants import Constants, as_array
+from primforge.graph.constants import Constants
 from primforge.graph.nodes import (
     Node,
     Opaque,
@@ -110,8 +109,8 @@ class Graph:
 
     __module__ = "primforge.graph"
 
-    def __init__(self, *, _constants: Constants | None = None, _winograd: bool = False) -> None:
-        self._store, self._winograd = _constants, _winograd
+    def __init__(self, *, _constants: Constants | None = None) -> None:
+        self._store = _constants
         self._inputs: dict[str, Node] = {}
         self._outputs: Outputs = {}
         self._opaque: list[Node] = []
@@ -213,7 +212,7 @@ class Graph:
     def compile(self, engine: object = None) -> CompiledGraph:
         """One primitive for the whole graph. Without an engine, it runs where its inputs are."""
         inputs = list(self._inputs.values())
-        return compile_nodes(inputs, self._finished(), engine, self._store, self._winograd)
+        return compile_nodes(inputs, self._finished(), engine, self._store)
 
     def dot(self) -> str:
         """The graph as it was written, in the language of Graphviz."""
@@ -221,18 +220,6 @@ class Graph:
 
     def __reduce_ex__(self, _: object) -> NoReturn:
         raise Unsupported("A Graph cannot be pickled or copied. Pickle what compile() returns.")
-
-    def _compile(self, outputs: Mapping[str, object], engine: object = None) -> CompiledGraph:
-        """For other outputs than the graph's own. A call passes all the inputs, used or not."""
-        nodes = {name: self._node(value, name) for name, value in outputs.items()}
-        wanted = {name: Output(node, row_major(len(node.shape))) for name, node in nodes.items()}
-        inputs = list(self._inputs.values())
-        return compile_nodes(inputs, wanted, engine, self._store, self._winograd)
-
-    def _known(self, value: object) -> Array | None:
-        """The elements, if they depend on no input."""
-        node = self._node(value, "value")
-        return as_array(node) if node.is_constant else None
 
     def _finished(self) -> Outputs:
         if not self._outputs:

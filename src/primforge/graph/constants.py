@@ -40,11 +40,13 @@ _PIECE_BYTES = 8 << 20
 class Known:
     """One constant, however many nodes of however many graphs spell it."""
 
-    __slots__ = ("__weakref__", "forms", "source")
+    __slots__ = ("__weakref__", "forms", "source", "token")
 
     def __init__(self, source: object) -> None:
         self.source = source
         """What its key refers to, which must stay where it is."""
+        self.token = object()
+        """Stands for it in other keys, lest a long chain be freed by nested calls."""
         self.forms: dict[Hashable, Memory | DeviceMemory] = {}
 
 
@@ -195,16 +197,23 @@ class Supply:
             if isinstance(step, Constant):
                 key = key_of(step)
             else:
-                key = step, *[(name, self._known[each]) for name, each in node.inputs.items()]
+                key = step, *[(name, self._known[each].token) for name, each in node.inputs.items()]
             self._known[node] = self._store.known.setdefault(key, Known(step))
         return self._known[root]
 
     def place(self, node: Node, arrangement: Arrangement | None = None) -> tuple[str, Layout]:
         """Without an arrangement, a view is one of its source's buffer wherever strides allow."""
-        if arrangement is None and isinstance(step := node.step, View):
-            name, source = self.place(node.source)
-            if (layout := step.layout(source, node.shape)) is not None:
-                return name, layout
+        views: list[tuple[Node, View]] = []
+        while arrangement is None and isinstance(node.step, View):
+            views.append((node, node.step))
+            node = node.source
+        name, layout = self._buffer(node, arrangement)
+        for view, step in reversed(views):
+            seen = step.layout(layout, view.shape)
+            name, layout = self._buffer(view, None) if seen is None else (name, seen)
+        return name, layout
+
+    def _buffer(self, node: Node, arrangement: Arrangement | None) -> tuple[str, Layout]:
         known, key = self._identified(node), (self._backend.device, arrangement)
         if key not in known.forms:
             known.forms.setdefault(key, _form(node, arrangement, self._backend))

@@ -21,26 +21,33 @@ def suits(node: Node, layout: Layout, favourite: Layout) -> bool:
 
 def _copies(node: Node, layout: Layout, users: Users) -> int:
     """How many of the views that follow cannot be taken where the elements lie."""
-    count = 0
-    for user in users[node]:
-        if user is not None and isinstance(user.step, View):
-            seen = user.step.layout(layout, user.shape)
-            count += 1 if seen is None else _copies(user, seen, users)
+    count, pending = 0, [(node, layout)]
+    while pending:
+        node, layout = pending.pop()
+        for user in users[node]:
+            if user is not None and isinstance(user.step, View):
+                if (seen := user.step.layout(layout, user.shape)) is None:
+                    count += 1
+                else:
+                    pending.append((user, seen))
     return count
 
 
-def _orders(node: Node, order: tuple[int, ...], users: Users) -> Iterator[tuple[int, ...]]:
+def _orders(node: Node, users: Users) -> Iterator[tuple[int, ...]]:
     """Those that make a later permutation of the axes row-major."""
-    yield order
-    for user in users[node]:
-        if user is not None and isinstance(user.step, Permute):
-            yield from _orders(user, tuple([order[axis] for axis in user.step.axes]), users)
+    pending = [(node, tuple(range(len(node.shape))))]
+    while pending:
+        node, order = pending.pop()
+        yield order
+        for user in reversed(users[node]):
+            if user is not None and isinstance(user.step, Permute):
+                pending.append((user, tuple([order[axis] for axis in user.step.axes])))
 
 
 def best_layout(node: Node, favourite: Layout, users: Users) -> Layout:
     if not _copies(node, favourite, users):
         return favourite
-    orders = _orders(node, tuple(range(len(node.shape))), users)
+    orders = dict.fromkeys(_orders(node, users))
     others = [Arrangement(order).layout(node.shape) for order in orders]
     candidates = [favourite, *(each for each in others if suits(node, each, favourite))]
     return min(candidates, key=lambda layout: _copies(node, layout, users))

@@ -7,6 +7,7 @@ and what no output reaches any longer is simply gone.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -17,10 +18,14 @@ from primforge.api.request import Request
 from primforge.api.resolve import outline_results
 from primforge.core.description import Desc
 from primforge.core.dtypes import DType, packed
+from primforge.core.errors import OutOfMemory
 from primforge.core.layout import Arrangement
 from primforge.graph.views import Permute, Reshape, View
 from primforge.ops.operation import Operation, Outline, row_major
 from primforge.ops.sizes import Shape
+
+_BEYOND_ANY_MEMORY = 1 << 50
+"""Elements. Kernels are linked before memory is asked for, and their offsets must fit 64 bits."""
 
 
 @dataclass(frozen=True)
@@ -216,5 +221,13 @@ def with_sizes(outputs: Outputs, shapes: Mapping[str, tuple[int, ...]]) -> Outpu
                 shape = part_of(inputs["src"], step.field).shape
             elif isinstance(step, View):
                 shape = step.shape(inputs["src"].shape)
+        if isinstance(step, Request) and math.prod(shape) >= _BEYOND_ANY_MEMORY:
+            raise OutOfMemory(
+                f"{node.label} gives a tensor of shape {shape}, which no memory could hold. "
+                "Work on smaller tensors."
+            )
+        if isinstance(step, Request) and step.layouts:
+            # The outputs have theirs, and a `Desc` would hold a rewritten node to its old shape.
+            step = step._replace(layouts=())
         copies[node] = Node(step, inputs, shape, node.dtype, node.origins)
     return {name: each._replace(node=copies[each.node]) for name, each in outputs.items()}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from primforge.core.description import Desc
-from primforge.core.errors import Unsupported
+from primforge.core.errors import InvalidArgument, Unsupported
 from primforge.graph.compiled import CompiledGraph, public_shape
 from primforge.graph.constants import Constants, key_of, snapshot
 from primforge.graph.nodes import Constant, Input, Node, Opaque, Output, Outputs, Part, ordered
@@ -77,6 +78,9 @@ class Partition:
                 f"compiled. Compute {list(self.outputs)} from {list(self.inputs)} yourself."
             )
         return compile_nodes(*self._graph, engine)
+
+    def __reduce_ex__(self, _: object) -> NoReturn:
+        raise Unsupported("A Partition cannot be pickled or copied. Pickle what compile() returns.")
 
     def __repr__(self) -> str:
         kind = "supported" if self.supported else f"opaque {self.name!r}"
@@ -152,6 +156,12 @@ class _Cutter:
 def partitions_of(
     inputs: Mapping[str, Node], outputs: Outputs, opaque: list[Node]
 ) -> list[Partition]:
+    for name, (node, _) in outputs.items():
+        if opaque and inputs.get(name, node) is not node:
+            raise InvalidArgument(
+                f"partitions: {name!r} names both an input and an output, and the pieces pass "
+                "tensors by name. Rename one of the two."
+            )
     cutter, found = _Cutter(inputs, outputs, opaque), []
     for level in range(max(cutter.levels.values()) + 1):
         for node, results in cutter.results.items():

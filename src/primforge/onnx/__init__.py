@@ -7,7 +7,7 @@ from primforge.core.errors import Unsupported as _Unsupported
 if _find_spec("onnx") is None:
     raise _Unsupported(
         "Reading ONNX files needs the onnx package, which is missing. "
-        "Run: pip install 'primforge[onnx]'"
+        'In the checkout, run: pip install ".[onnx]"'
     )
 
 from primforge.onnx.backend import Backend

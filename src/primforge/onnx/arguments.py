@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx
@@ -62,8 +62,11 @@ class Argument:
     def __repr__(self) -> str:
         return f"Argument(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
+    def __reduce_ex__(self, _: object) -> NoReturn:
+        raise Unsupported("An Argument cannot be pickled or copied. Keep its name, type and shape.")
+
     @property
-    def is_optional(self) -> bool:
+    def _is_optional(self) -> bool:
         return "optional" in self._wrappers
 
     @property
@@ -82,7 +85,7 @@ class Argument:
             return None
 
     def _checked(self, feed: object) -> Array | list[Array] | None:
-        if feed is None and self.is_optional:
+        if feed is None and self._is_optional:
             return None
         if "seq" not in self._wrappers:
             return self._array(feed)
@@ -91,6 +94,11 @@ class Argument:
         return [self._array(each) for each in feed]
 
     def _array(self, feed: Any) -> Array:
+        if self.dtype is None:
+            raise InvalidArgument(
+                f"The input {self.name!r} has no element type in the model, and every input "
+                "needs one. Export the model again."
+            )
         array = feed if type(feed) is np.ndarray else self._converted(feed)
         if not array.dtype.isnative:
             array = array.astype(array.dtype.newbyteorder())

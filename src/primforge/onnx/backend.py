@@ -40,6 +40,8 @@ class _Prepared(base.BackendRep):  # type: ignore[misc]
 class Backend(base.Backend):  # type: ignore[misc]
     """A device is an engine's name in either case, such as "CPU", "CUDA:0" or "opencl"."""
 
+    __module__ = "primforge.onnx"
+
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **_: Any) -> _Prepared:
         return _Prepared(Session(model, device.lower()))

@@ -44,6 +44,11 @@ class Files:
 
     def external(self, tensor: str, entries: dict[str, str], length: int) -> memoryview:
         """The bytes that a tensor's `external_data` names."""
+        if not all(isinstance(each, str) for each in entries.values()):
+            raise InvalidArgument(
+                f"The place of the tensor {tensor!r} is not UTF-8 text. The model is damaged: "
+                "export or fetch it again."
+            )
         location = entries.get("location", "")
         if self._folder is None:
             raise InvalidArgument(

@@ -85,6 +85,9 @@ def _ordered(
             makers[name] = number
     reads = [_reads(node) for node in nodes]
     free = frozenset(outputs).union(*reads).difference(makers, given)
+    for name in (*given, *makers, *free):
+        if not isinstance(name, str):  # Protobuf gives bytes for what it cannot decode.
+            raise damaged(f"the name {name!r} is not UTF-8 text")
     needs = {at: [makers[name] for name in each if name in makers] for at, each in enumerate(reads)}
     if all(earlier < number for number, each in needs.items() for earlier in each):
         return nodes, free
@@ -229,6 +232,10 @@ class Model:
         reader.refuse_unsupported()
         if self.body.free:
             raise damaged(f"it reads {min(self.body.free)!r}, which nothing defines")
+        for (_, name, _), body in self.functions.items():
+            made = {each for node in body.nodes for each in node.outputs}
+            if lacking := set(body.outputs).difference(made, body.inputs):
+                raise damaged(f"the function {name!r} never defines its output {lacking.pop()!r}")
         self.inputs = {each.name: Argument(each) for each in proto.graph.input}
         self.outputs = [Argument(each) for each in proto.graph.output]
         if len(self.inputs) < len(proto.graph.input):

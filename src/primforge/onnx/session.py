@@ -88,7 +88,7 @@ class Session:
         needed = {
             name: each for name, each in inputs.items() if name in feeds or name not in stored
         }
-        missing = [name for name, it in needed.items() if name not in feeds and not it.is_optional]
+        missing = [name for name, it in needed.items() if name not in feeds and not it._is_optional]
         if missing:
             raise InvalidArgument(
                 f"feeds lacks {', '.join(map(repr, missing))}: every input of the model needs an "

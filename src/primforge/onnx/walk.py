@@ -17,6 +17,7 @@ import onnx
 from onnx import helper
 
 from primforge.api.tensor import Tensor as Stored
+from primforge.core.description import Desc
 from primforge.core.dtypes import S64, DType
 from primforge.core.errors import Error, InvalidArgument, Unsupported
 from primforge.graph import Graph
@@ -269,6 +270,7 @@ class Walk:
         """See `ops/formula.py`. The sizes in `over` are those of the reduced axes."""
         if min(shape, default=0) < 0:
             raise ValueError(f"the result would have the shape {tuple(shape)}")
+        Desc(tuple(shape), dtype.name)  # It refuses what no address could reach.
         parameters = _FORMULA.parameters(function, arguments, tuple(shape), dtype.name, tuple(over))
         # A result is of its first input's kind, so there must be one even if nothing reads it.
         tensors = {f"src{number}": each for number, each in enumerate(sources or [_UNREAD])}

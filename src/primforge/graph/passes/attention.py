@@ -21,18 +21,31 @@ from primforge.graph.views import Expand, View
 _LARGEST_MASK_TO_READ = 1 << 22
 
 
-def _unscaled(node: Node) -> tuple[Node, float]:
-    """The node as a value times a number, even if views come between the two."""
-    if isinstance(node.step, View) and not node.is_constant:
-        source, factor = _unscaled(node.source)
-        return (node if source is node.source else viewed(node.step, source)), factor
+def _scaled(node: Node) -> tuple[Node, float] | None:
     function = function_of(node)
     for name in ("mul", "div"):
         pair = with_number(function, name)
         if pair and pair[0].dtype is node.dtype and 0 < abs(pair[1]) < math.inf:
-            source, factor = _unscaled(pair[0])
-            return source, factor * pair[1] if name == "mul" else factor / pair[1]
-    return node, 1.0
+            return pair[0], pair[1] if name == "mul" else 1 / pair[1]
+    return None
+
+
+def _unscaled(node: Node) -> tuple[Node, float]:
+    """The node as a value times a number, even if views come between the two."""
+    views: list[View] = []
+    found, factor, after = node, 1.0, 0
+    while True:
+        if isinstance(node.step, View) and not node.is_constant:
+            views.append(node.step)
+            node = node.source
+        elif scaled := _scaled(node):
+            found = node = scaled[0]
+            factor, after = factor * scaled[1], len(views)
+        else:
+            break
+    for step in reversed(views[:after]):
+        found = viewed(step, found)
+    return found, factor
 
 
 def _softmax_in(node: Node, users: Users) -> Node | None:

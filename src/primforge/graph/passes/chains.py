@@ -171,21 +171,25 @@ def _leads_to_a_stage(view: Node, user: Node, users: Users) -> bool:
 
 def move_before_views(node: Node, users: Users) -> None:
     """A formula of a reshaped or permuted result moves up, to where it can join that result."""
-    if formula_of(node) is None:
-        return
+    moved = node if formula_of(node) is not None else None
+    while moved is not None:
+        moved = _moved_before_a_view(moved, users)
+
+
+def _moved_before_a_view(node: Node, users: Users) -> Node | None:
     sources = [each for each in node.inputs.values() if each.shape == node.shape]
     sources = [each for each in sources if _leads_to_a_stage(each, node, users)]
     if not sources or any(isinstance(each.step, Request) for each in sources):
-        return
+        return None
     view = sources[0]
     before = {name: _seen_before(view, each) for name, each in node.inputs.items()}
     inputs = {name: each for name, each in before.items() if each is not None}
     if len(inputs) < len(before):
-        return
+        return None
     source, request = view.source, node.request
     step = request._replace(names=(), parameters=Mapping(request.parameters[0], None, source.shape))
     moved = Node(step, inputs, source.shape, node.dtype, node.origins)
     assert isinstance(view.step, Reshape | Permute)
     node.become(viewed(view.step, moved))
     users[source], users[moved] = [moved], [node]
-    move_before_views(moved, users)
+    return moved

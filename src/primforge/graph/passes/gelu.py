@@ -54,9 +54,12 @@ def _expanded(node: Node, known: dict[Node, Polynomial], depth: int = 0) -> Poly
     return None
 
 
-def _is_close(found: Polynomial | None, wanted: Polynomial, node: Node) -> bool:
-    """The constants were rounded to the node's type, perhaps from a few digits."""
-    tolerance = 2.0 ** max(1 - node.dtype.mantissa_bits, -18 if node.dtype.bits <= 32 else -40)
+def _rounding(node: Node) -> float:
+    """The argument's constants were rounded to the node's type, perhaps from a few digits."""
+    return 2.0 ** max(1 - node.dtype.mantissa_bits, -18 if node.dtype.bits <= 32 else -40)
+
+
+def _is_close(found: Polynomial | None, wanted: Polynomial, tolerance: float) -> bool:
     return (found or {}).keys() == wanted.keys() and all(
         math.isclose((found or {})[key], each, rel_tol=tolerance) for key, each in wanted.items()
     )
@@ -78,12 +81,13 @@ def recognise(node: Node, users: Users) -> None:
     (algorithm, wanted), (argument,) = _FORMS[function.name], function.arguments
     for x in _nearby(argument):
         known: dict[Node, Polynomial] = {x: {(1, 0): 1}}
-        if x.dtype is node.dtype and _is_close(_expanded(argument, known), wanted, node):
+        if x.dtype is node.dtype and _is_close(_expanded(argument, known), wanted, _rounding(node)):
             known[node], root = {(0, 1): 1}, node
             for _ in range(_DEEPEST):
                 if len(users[root]) != 1 or (following := users[root][0]) is None:
                     return
                 root = following
-                if root.shape == x.shape and _is_close(_expanded(root, known), _WHOLE, node):
+                # Every type holds a half exactly, and below zero the two terms must cancel.
+                if root.shape == x.shape and _is_close(_expanded(root, known), _WHOLE, 0):
                     root.become(applied("eltwise", (algorithm, None, None), {"src": x}, root.dtype))
                     return

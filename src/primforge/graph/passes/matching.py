@@ -58,6 +58,12 @@ def _activation(x: Node, algorithm: str, alpha: float | None, beta: float | None
 
 def function_of(node: Node) -> Function:
     """Nameless, unless it is one element-wise function or test of floats, and converts none."""
+    function = _spelt_as(node)
+    is_rounded = node.dtype is BOOLEAN and function.name not in ("isnan", "ne")
+    return Function("") if is_rounded else function
+
+
+def _spelt_as(node: Node) -> Function:
     step, sources = node.step, tuple(node.inputs.values())
     if not isinstance(step, Request) or not is_plain(node, step.operation.name):
         return Function("")
@@ -74,9 +80,10 @@ def function_of(node: Node) -> Function:
         return Function(mark[0], sources) if len(mark) == 1 else Function("")
     if step.operation is TRACED_MAP and len(step.parameters[0]) == len(sources) + 1:
         name, *places = step.parameters[0][-1]
-        if name == "eltwise":
-            return _activation(sources[places[0]], *places[1:])
-        if name not in ("input", "number"):
+        # An operand that the function ignores still has a say in the shape.
+        if name == "eltwise" and len(sources) == 1:
+            return _activation(sources[0], *places[1:])
+        if name not in ("input", "number", "eltwise") and len(set(places)) == len(sources):
             return Function(name, tuple([sources[place] for place in places]))
     return Function("")
 

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from primforge.graph.nodes import Node, Users, applied
-from primforge.graph.passes.matching import function_of, is_plain, power_of, with_number
+from primforge.graph.passes.matching import (
+    function_of,
+    is_plain,
+    is_wide_float,
+    power_of,
+    with_number,
+)
 from primforge.graph.views import Reshape
 
 
@@ -16,7 +22,7 @@ def _averaged(node: Node) -> Node | None:
     last = len(shape) - 1
     is_along_rows = axes in ((-1,), (last,)) or (axes is None and last == 0)
     fits = algorithm == "mean" and is_along_rows and node.shape == (*shape[:-1], 1)
-    return mean.source if fits else None
+    return mean.source if fits and is_wide_float(mean) else None
 
 
 def _under_the_root(node: Node, exponent: float) -> Node | None:

@@ -18,12 +18,22 @@ _PRODUCTS = ("matmul", "inner_product", "convolution", "deconvolution")
 
 def _stored(node: Node) -> dict[str, Node] | None:
     """The tensors of a dequantization by their suffixes, seen through the views that follow it."""
-    if is_plain(node, "reorder", _FACTORS):
-        is_narrow = node.source.dtype.bits <= 8 and "src_scale" in node.inputs
-        named = {name.removeprefix("src"): each for name, each in node.inputs.items()}
-        return named if is_narrow and node.dtype is F32 else None
-    if not isinstance(step := node.step, View) or not (found := _stored(node.source)):
+    views: list[View] = []
+    while isinstance(node.step, View):
+        views.append(node.step)
+        node = node.source
+    if not is_plain(node, "reorder", _FACTORS) or "src_scale" not in node.inputs:
         return None
+    if node.source.dtype.bits > 8 or node.dtype is not F32:
+        return None
+    found: dict[str, Node] | None
+    found = {name.removeprefix("src"): each for name, each in node.inputs.items()}
+    for step in reversed(views):
+        found = found and _seen_through(step, found)
+    return found
+
+
+def _seen_through(step: View, found: dict[str, Node]) -> dict[str, Node] | None:
     seen = {"": viewed(step, found.pop(""))}
     for suffix, factor in found.items():
         if math.prod(factor.shape) == 1:

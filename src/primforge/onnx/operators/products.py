@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from primforge.core.dtypes import S64, U64
 from primforge.ir.expr import Expr
 from primforge.onnx.operators.casts import converted
 from primforge.onnx.operators.elementwise import combine, number, real_for
@@ -21,8 +22,11 @@ _Term = tuple[Tensor, Sequence[str]]
 
 
 @operator("MatMul")
-def matmul(walk: Walk, left: Tensor, right: Tensor) -> Tensor:
-    return walk.graph.matmul(left, right, dtype=dtype_of(left).name)
+def matmul(walk: Walk, left: Tensor, right: Tensor, bias: Tensor = None) -> Tensor:
+    dtype = wide = dtype_of(left)
+    if dtype.is_integer:  # A narrow result would saturate, and ONNX's integers wrap.
+        wide = S64 if dtype.lowest else U64
+    return converted(walk, walk.graph.matmul(left, right, bias, dtype=wide.name), dtype)
 
 
 @operator("Gemm")
@@ -46,7 +50,7 @@ def gemm(
     right = walk.permute(right, (1, 0)) if transB else right
     bias = bias if beta else None
     if alpha == 1 and (beta == 1 or bias is None):
-        return graph.matmul(left, right, bias, dtype=dtype.name)
+        return matmul(walk, left, right, bias)
     result = graph.binary(graph.matmul(left, right, dtype=real.name), number(alpha, real), "mul")
     if bias is not None:
         addend = graph.binary(number(beta, real), walk.expand(bias, result.shape), "mul")
