@@ -264,17 +264,24 @@ def sqrt(x: Expr) -> Expr:
     return node("sqrt", x.dtype, x)
 
 
+def _is_whole(x: Expr) -> bool:
+    """Such a constant needs no rounding, and PoCL miscompiles the rounding of a large one."""
+    return x.is_constant and float(x.attribute).is_integer()
+
+
 def floor(x: Expr) -> Expr:
-    return node("floor", x.dtype, x)
+    return x if _is_whole(x) else node("floor", x.dtype, x)
 
 
 def round_even(x: Expr) -> Expr:
+    if _is_whole(x):
+        return x
     return node("round_even", x.dtype, x)
 
 
 def round_to_integer(x: Expr, dtype: DType) -> Expr:
     """Round to nearest even and convert to s32 or s64, which the result must fit."""
-    return node("round_to_integer", dtype, x)
+    return constant(x.attribute, dtype) if _is_whole(x) else node("round_to_integer", dtype, x)
 
 
 def widen_half(bits: Expr) -> Expr:
