@@ -5,7 +5,8 @@ long hunt), and PRIMFORGE_TEST_SEED picks other cases than the usual ones. With
 `--hypothesis-profile unshrunk` a failing case is shown as found, without the compiling that
 shrinking it takes. PRIMFORGE_TEST_ENGINE=cuda or opencl sends there every call that would run on
 the CPU, which is for the files that test results: `make test-engine` names them. A test of an
-engine that is missing is skipped, unless PRIMFORGE_TEST_REQUIRE lists it.
+engine that is missing is skipped, unless PRIMFORGE_TEST_REQUIRE lists it. PRIMFORGE_TEST_ONE_IN=N
+runs every Nth test, for engines and emulators that are slow.
 """
 
 import atexit
@@ -47,6 +48,15 @@ if ENGINE != "cpu":
         return found or placement.choose_device(ENGINE, None, ())
 
     dispatch.choose_device = primitive.choose_device = _never_the_host
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    step = int(os.environ.get("PRIMFORGE_TEST_ONE_IN", "1"))
+    first = int(os.environ.get("PRIMFORGE_TEST_SEED", "0")) % step
+    others = [item for number, item in enumerate(items) if number % step != first]
+    config.hook.pytest_deselected(items=others)
+    items[:] = items[first::step]
 
 
 @pytest.fixture(params=["cuda", "opencl"])
