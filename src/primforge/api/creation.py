@@ -32,7 +32,7 @@ from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Arrangement
 from primforge.ir.launch import Schedule
 from primforge.ops.building import real_type
-from primforge.ops.operation import Outline
+from primforge.ops.operation import Outline, leading
 from primforge.ops.sizes import Shape, Unknown, example
 
 if TYPE_CHECKING:
@@ -98,15 +98,20 @@ class Definition(Caller):
         return wrap if self.library == "primforge" else exporter(None)
 
     def example_outs(self) -> dict[str, Placed]:
-        """A sum among the post-ops needs an `out`, and the default results serve for one."""
-        if not any(step.kind == "sum" for step in self.request.post_ops):
+        """What adds to `out` needs one, and the default results serve for that."""
+        adds_all = self.request.operation.accumulates(self.request.parameters)
+        if not adds_all and not any(step.kind == "sum" for step in self.request.post_ops):
             return {}
         request = self.request._replace(post_ops=())
         outlines = outline_results(
             request, {name: each.outline() for name, each in self.examples.items()}
         )
-        shape = [example(size) for size in outlines["dst"].shape]
-        return {"dst": Placed(element_type(self.descs["dst"]), layout_of(self.descs["dst"], shape))}
+        outs = {}
+        for field, (shape, _, _) in outlines.items():
+            if adds_all or field == "dst":
+                desc = self.descs[buffer_of(field)]
+                outs[field] = Placed(element_type(desc), layout_of(desc, list(map(example, shape))))
+        return outs
 
     def schedule(self) -> Schedule:
         return self.backend.schedule(resolve(self.request, self.examples, self.example_outs())[1])
@@ -227,12 +232,13 @@ def define(
         else Placed(*sources[name][:2]).outline()
         for name in tensors
     }
-    if "src" in given and is_any(given["src"]):
-        source = outlines["src"]
-        favourite = request.operation.favourite(len(source.shape))
-        outlines["src"] = source._replace(arrangement=favourite or source.arrangement)
+    for name in ("src", "diff_dst", "saved_dst", "saved_workspace"):
+        if name in given and is_any(given[name]):
+            source = outlines[name]
+            favourite = request.operation.favourite(len(source.shape))
+            outlines[name] = source._replace(arrangement=favourite or source.arrangement)
     results = outline_results(request, outlines)
-    chosen = chosen_arrangements(request, outlines, results["dst"].dtype, backend)
+    chosen = chosen_arrangements(request, outlines, leading(results).dtype, backend)
     constants = {
         name: _constant_on(device, memory, chosen.get(name, outlines[name].arrangement))
         for name, memory in sources.items()

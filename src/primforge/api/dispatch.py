@@ -176,6 +176,8 @@ class Caller:
     def packaged(self, results: dict[str, Any]) -> Any:
         if self.request.scaling:
             return Record(**results | {"zero_point": results.get("zero_point")})
+        if fields := self.request.operation.fields:
+            return Record(**dict.fromkeys(fields) | results)
         return Record(**results) if self._gives_record else results["dst"]
 
     def default_exporter(self) -> Callable[[Memory], object]:

@@ -1,6 +1,8 @@
 """The table of operations, by name."""
 
 from primforge.ops.attention import Attention
+from primforge.ops.backward import convolution, elementwise, products
+from primforge.ops.backward.operation import Backward
 from primforge.ops.batch_norm import BatchNorm
 from primforge.ops.binary import Binary
 from primforge.ops.concat import Concat
@@ -54,3 +56,17 @@ OPERATIONS: dict[str, Operation] = {
 # name, which they share with the dense operation; the key is what a pickle finds them by.
 OPERATIONS.update({f"sparse_{kind.name}": kind() for kind in (SparseInnerProduct, SparseMatmul)})
 OPERATIONS.update(grouped_matmul=GroupedMatmul(), packed_matmul=PackedMatmul())
+
+BACKWARD: dict[str, Backward] = {
+    kind.name: kind()
+    for kind in (
+        convolution.ConvolutionBackward,
+        convolution.DeconvolutionBackward,
+        elementwise.EltwiseBackward,
+        elementwise.PreluBackward,
+        elementwise.ShuffleBackward,
+        elementwise.SoftmaxBackward,
+        products.InnerProductBackward,
+        products.MatmulBackward,
+    )
+}

@@ -16,7 +16,7 @@ from primforge.ir.stage import Access, Plan
 from primforge.maths.arithmetic import Arithmetic
 from primforge.ops.building import Context, real_type
 from primforge.ops.dynamic_scales import scale_outlines
-from primforge.ops.operation import Outline, Outlines
+from primforge.ops.operation import Outline, Outlines, leading
 from primforge.ops.planning import complete_plan
 from primforge.ops.sizes import Shape, agree
 
@@ -48,9 +48,12 @@ def check_shape(argument: str, given: tuple[int | None, ...], shape: Shape) -> N
 
 def outline_results(request: Request, tensors: Outlines) -> dict[str, Outline]:
     """Each result's shape, in the type and the arrangement that the request asks for."""
-    results = request.operation.outline(request.parameters, tensors)
-    if request.save and "dropout_p" in tensors:
-        results["mask"] = results["dst"]._replace(dtype=BOOLEAN)
+    operation = request.operation
+    results = operation.outline(request.parameters, tensors)
+    if request.save and "dst" in results:
+        results |= operation.saved_results(request.parameters, tensors)
+        if "dropout_p" in tensors and operation.drops_its_result:
+            results["mask"] = results["dst"]._replace(dtype=BOOLEAN)
     if request.scaling:
         results |= scale_outlines(request.scaling, results["dst"].shape, dict(request.dtypes))
     for argument, entries in (("dtype", request.dtypes), ("layout", request.layouts)):
@@ -58,7 +61,7 @@ def outline_results(request: Request, tensors: Outlines) -> dict[str, Outline]:
             if field not in results:
                 raise unknown_name(f"a key of {argument}", field, results)
             shape, dtype, arrangement = results[field]
-            best = (field == "dst" and request.operation.favourite(len(shape))) or arrangement
+            best = (field in ("dst", "src") and operation.favourite(len(shape))) or arrangement
             if isinstance(given, DType):
                 dtype = given
             elif isinstance(given, Desc):
@@ -93,7 +96,14 @@ def _place_results(
     outlines = outline_results(request, {name: each.outline() for name, each in inputs.items()})
     if unknown := outs.keys() - outlines.keys():
         raise unknown_name("a key of out", unknown.pop(), outlines)
-    if "dst" not in outs and any(step.kind == "sum" for step in request.post_ops):
+    if request.operation.accumulates(request.parameters) and outlines.keys() - outs.keys():
+        raise InvalidArgument(
+            f"accumulate adds to what out holds, and out lacks {min(outlines.keys() - outs.keys())}"
+            ". Pass an array for each gradient, or ask for fewer with wrt."
+        )
+    if "dst" in outlines.keys() - outs.keys() and any(
+        step.kind == "sum" for step in request.post_ops
+    ):
         raise InvalidArgument(
             "post_ops has a sum, which adds what out holds, and out is missing. "
             "Pass out=, or add an array with pf.post.binary('add', array)."
@@ -134,7 +144,7 @@ def resolve(
 ) -> tuple[dict[str, Placed], Plan]:
     results = _place_results(request, inputs, outs)
     buffers = {**inputs, **{buffer_of(field): each for field, each in results.items()}}
-    result = results["dst"].dtype
+    result = leading(results).dtype
     real = real_type([inputs[name].dtype for name in request.operation.main_names(inputs)], result)
     tensors = {name: Access(name, *each) for name, each in buffers.items()}
     may_round = dict(request.permissions).get("fpmath") in ("bf16", "any")

@@ -60,21 +60,32 @@ def activate(
     Parameters that do not simplify the formula are made by `scalar`, so kernels are shared.
     """
     entry = ACTIVATIONS[name]
-    given = [(alpha, entry.alpha, ()), (beta, entry.beta, entry.compiled_betas)]
-    taken = [
-        (default if value is None else value, {0, 1, default, *compiled})
-        for value, default, compiled in given
-        if default is not None
-    ]
     if x.dtype is BOOLEAN:
         x = convert(x, U8)
     if x.dtype.is_integer and entry.name in INTEGER_ACTIVATIONS:
-        exact = INTEGER_ACTIVATIONS[entry.name](x, scalar, *(value for value, _ in taken))
+        values = (value for value, _ in _taken(entry, alpha, beta))
+        exact = INTEGER_ACTIVATIONS[entry.name](x, scalar, *values)
         if exact is not None:
             return exact
     x = as_real(x, real) if may_saturate(x) else convert(x, real)
-    parameters = [(constant if value in easy else scalar)(value, real) for value, easy in taken]
-    return entry.formula(x, *parameters)
+    return entry.formula(x, *parameters_of(entry, alpha, beta, scalar, real))
+
+
+def _taken(entry: Activation, alpha: float | None, beta: float | None) -> list[tuple[float, bool]]:
+    """Each parameter that the formula has, and whether it is compiled in."""
+    given = [(alpha, entry.alpha, ()), (beta, entry.beta, entry.compiled_betas)]
+    return [
+        (default, True) if value is None else (value, value in {0, 1, default, *compiled})
+        for value, default, compiled in given
+        if default is not None
+    ]
+
+
+def parameters_of(
+    entry: Activation, alpha: float | None, beta: float | None, scalar: Scalar, real: DType
+) -> list[Expr]:
+    taken = _taken(entry, alpha, beta)
+    return [(constant if is_easy else scalar)(value, real) for value, is_easy in taken]
 
 
 def _times(x: Expr, alpha: Expr) -> Expr:
@@ -127,7 +138,7 @@ def soft_relu(x: Expr, alpha: Expr) -> Expr:
     return ramp + elementary.log1p_of_fraction(elementary.exp_nonpositive(-abs(scaled))) / alpha
 
 
-def _hard_slope(x: Expr, alpha: Expr, beta: Expr) -> Expr:
+def hard_slope(x: Expr, alpha: Expr, beta: Expr) -> Expr:
     if alpha is constant(1 / 6, x.dtype) and beta.equals(0.5):
         # Adding first is exact near -3, where x / 6 + 1 / 2 would cancel.
         return (x + 3) * alpha
@@ -136,12 +147,12 @@ def _hard_slope(x: Expr, alpha: Expr, beta: Expr) -> Expr:
 
 @activation(alpha=1 / 6, beta=0.5)
 def hardsigmoid(x: Expr, alpha: Expr, beta: Expr) -> Expr:
-    return clamp(_hard_slope(x, alpha, beta), 0, 1)
+    return clamp(hard_slope(x, alpha, beta), 0, 1)
 
 
 @activation(alpha=1 / 6, beta=0.5)
 def hardswish(x: Expr, alpha: Expr, beta: Expr) -> Expr:
-    slope = _hard_slope(x, alpha, beta)
+    slope = hard_slope(x, alpha, beta)
     return where(slope <= 0, 0, x * lesser(slope, 1))
 
 

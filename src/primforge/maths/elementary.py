@@ -243,17 +243,23 @@ def normal_tail_factors(x: Expr) -> tuple[Expr, Expr, Expr]:
 
     The second factor is a power of two. In f32 the relative error grows with x^2.
     """
+    x, density, ratio, scale = normal_tail_parts(x)
+    return x, density * ratio, scale
+
+
+def normal_tail_parts(x: Expr) -> tuple[Expr, Expr, Expr, Expr]:
+    """As `normal_tail_factors`, with the first factor in two. The outer two make exp(-x^2 / 2)."""
     x = lesser(math.sqrt(-2 * exp_limits(x.dtype)[0]), x)
     if x.dtype is F32:
         near_one, scale = exp2_factors(x, x * (-0.5 / LOG_TWO))
         terms = coefficients.NORMAL_TAIL_RATIO[F32]
-        return x, near_one * (polynomial(x, terms[:4]) / polynomial(x, [1, *terms[4:]])), scale
+        return x, near_one, polynomial(x, terms[:4]) / polynomial(x, [1, *terms[4:]]), scale
     # The head's square is exact, and the rest of x^2 is small enough for four terms of exp.
     head = _head(x)
     near_one, scale = exp_factors(head * head * -0.5)
     rest = polynomial((head - x) * (head + x) * 0.5, [1, 1, 0.5, 1 / 6])
     ratio = polynomial((x - 4) / (x + 4), coefficients.NORMAL_TAIL_SCALED[x.dtype]) / (x + 4)
-    return x, near_one * rest * ratio, scale
+    return x, near_one * rest, ratio, scale
 
 
 def erf(x: Expr) -> Expr:

@@ -87,6 +87,12 @@ ARITIES = {
 
 def replay(trace: Trace, inputs: Sequence[Expr], arithmetic: Arithmetic, scalar: Scalar) -> Expr:
     """A custom function of `inputs`, in floating point. Truths and numbers convert as in Python."""
+    return replayed_steps(trace, inputs, arithmetic, scalar)[-1]
+
+
+def replayed_steps(
+    trace: Trace, inputs: Sequence[Expr], arithmetic: Arithmetic, scalar: Scalar
+) -> list[Expr]:
     real, to_real = arithmetic.real, arithmetic.to_real
     values: list[Expr] = []
     for function, *arguments in trace:
@@ -105,7 +111,7 @@ def replay(trace: Trace, inputs: Sequence[Expr], arithmetic: Arithmetic, scalar:
         else:
             value = _OF_NUMBERS[function](*(to_real(values[step]) for step in arguments))
         values.append(value)
-    return values[-1]
+    return values
 
 
 def apply_post_op(

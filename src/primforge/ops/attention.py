@@ -9,7 +9,7 @@ import numpy as np
 
 from primforge.core import checks
 from primforge.core.dtypes import BOOLEAN, F32, F64, S64
-from primforge.core.errors import InvalidArgument, Unsupported
+from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Layout
 from primforge.ir import attention as ir
 from primforge.ir.attention import BATCH, COLUMN, DEPTH, HEAD, KEY, QUERY, AttentionMaths
@@ -42,6 +42,7 @@ class Attention(Operation):
     inputs = ("query", "key", "value", "mask", "kv_lengths")
     main = ("query", "key", "value")
     keyword_only = ("kv_lengths",)
+    drops_its_result = False
 
     def parameters(self, *given: Any) -> Parameters:
         causal, scale, save = given
@@ -90,11 +91,6 @@ class Attention(Operation):
                 raise InvalidArgument(
                     f"kv_lengths is {lengths.dtype.name}: it counts keys, so use integers."
                 )
-        if parameters[2] and "dropout_p" in tensors:
-            raise Unsupported(
-                "save=True with dropout would return a mask as large as the scores. Leave out one "
-                "of them: the same seed drops the same weights again."
-            )
         dtype = tensors["query"].dtype if tensors["query"].dtype.is_float else F32
         order = tensors["query"].arrangement._replace(blocks=())
         result = Outline((*query[:3], value[3]), dtype if dtype.bits > 8 else F32, order)

@@ -113,7 +113,7 @@ class Builder:
         if "dropout_p" in self.context.tensors:
             value = dropped_out(to_real(value), self.kept(view), self._probability())
         for number, step in enumerate(self.context.post_ops):
-            tensors = self._post_op_tensors(f"post{number}", step, view)
+            tensors = self.post_op_tensors(f"post{number}", step, view)
             value = apply_post_op(step, value, tensors, self.closing(number + 1), self.scalar)
         value = self.arithmetic._replace(last=True).quantize(value, *self.quantization("dst", view))
         return self.rounded(value, view)
@@ -144,7 +144,7 @@ class Builder:
         access = Access("index", INDEX, Layout.row_major(self.context.shape("dst")))
         return ir.operand(self.add(access, view), S64)
 
-    def _post_op_tensors(self, prefix: str, step: PostOp, view: View) -> dict[str, Expr]:
+    def post_op_tensors(self, prefix: str, step: PostOp, view: View = as_it_is) -> dict[str, Expr]:
         result, tensors = self.context.tensors.get(SUMMED, self.context.tensors["dst"]), {}
         for suffix in step.suffixes:
             access = self.context.tensors[prefix + suffix]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from primforge.core.dtypes import F32, S32, DType, packed
 from primforge.core.errors import InvalidArgument
@@ -22,6 +22,7 @@ class Outline(NamedTuple):
 
 
 Outlines: TypeAlias = Mapping[str, Outline]
+Result = TypeVar("Result")
 
 
 DROPOUT = ("dropout_p", "dropout_seed", "dropout_offset")
@@ -33,6 +34,11 @@ def _check_random(name: str, tensor: Outline) -> None:
         raise InvalidArgument(f"{name} has shape {tensor.shape}: it must be a single number.")
     if name != "dropout_p" and not tensor.dtype.is_integer:
         raise InvalidArgument(f"{name} is {tensor.dtype.name}: it must be an integer, such as s64.")
+
+
+def leading(results: Mapping[str, Result]) -> Result:
+    """The result whose type has a say in the precision: "dst", or else the first gradient."""
+    return results["dst"] if "dst" in results else next(iter(results.values()))
 
 
 def row_major(rank: int) -> Arrangement:
@@ -59,6 +65,10 @@ class Operation:
     """Its first argument is a list, of main inputs named src0, src1 and so on."""
     takes_post_ops: ClassVar[bool] = False
     """For one outside the table of operations: whether its plan ends with `Builder.finish`."""
+    drops_its_result: ClassVar[bool] = True
+    """Whether that is where dropout falls."""
+    fields: ClassVar[tuple[str, ...]] = ()
+    """Of an operation whose results have no "dst": all that it can give. The rest are None."""
 
     def parameters(self, *given: Any) -> tuple[Any, ...]:
         """Check and normalise the arguments that are not tensors. It accepts its own results."""
@@ -82,6 +92,14 @@ class Operation:
 
     def saves(self, parameters: Any) -> bool:
         """Whether `save=True` is among its parameters."""
+        return False
+
+    def saved_results(self, parameters: Any, tensors: Outlines) -> dict[str, Outline]:
+        """What `save=True` adds to `results`, where it is not among the parameters."""
+        return {}
+
+    def accumulates(self, parameters: Any) -> bool:
+        """Whether every result is added to what its `out` holds."""
         return False
 
     def main_names(self, names: Iterable[str]) -> list[str]:

@@ -49,7 +49,7 @@ def complete_plan(
         before.append(copy_stage(f"copy {name}, which out overlaps", source, tensors[name]))
         temporaries.update(entry)
     context = context._replace(tensors=tensors)
-    if "dst.mask" in tensors:
+    if "dst.mask" in tensors and "dst" in tensors:
         builder = Builder(context, context.shape("dst"))
         before.append(builder.map("mask", Write(builder.add(tensors["dst.mask"]), builder.kept())))
     own_plan = functools.partial(operation.plan, parameters)
