@@ -19,7 +19,7 @@ def _smooth(function: Callable[[Array], Any], x: Estimate) -> Estimate:
     return real(function, x).blurred(_ULPS)
 
 
-def _logistic(x: Array) -> Any:
+def logistic(x: Array) -> Any:
     small = np.exp(-abs(x))
     return np.where(x < 0, small, 1.0) / (1 + small)
 
@@ -64,17 +64,17 @@ def _hardsigmoid(x: Estimate, alpha: float, beta: float) -> Estimate:
     return _clip((x * alpha).blurred(1) + beta, 0.0, 1.0)
 
 
-def _normal_distribution(x: Array) -> Any:
+def normal_distribution(x: Array) -> Any:
     return np.asarray(np.frompyfunc(math.erfc, 1, 1)(-x / math.sqrt(2)), np.float64) / 2
 
 
-def _tanh_distribution(x: Array) -> Any:
-    return _logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+def tanh_distribution(x: Array) -> Any:
+    return logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
 
 def _swish(x: Estimate, alpha: float) -> Estimate:
     # With alpha 0 the gate is a half everywhere, and so at infinity.
-    return _smoothly_gated(lambda each: _logistic(alpha * each) if alpha else np.float64(0.5), x)
+    return _smoothly_gated(lambda each: logistic(alpha * each) if alpha else np.float64(0.5), x)
 
 
 def _soft_relu(x: Estimate, alpha: float) -> Estimate:
@@ -107,13 +107,13 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Estimate], tuple[float, ...]]] = {
     "clip_v2": (_clip, (-math.inf, math.inf)),
     "elu": (_elu, (1.0,)),
     "exp": (lambda x: _smooth(np.exp, x), ()),
-    "gelu_erf": (lambda x: _smoothly_gated(_normal_distribution, x), ()),
-    "gelu_tanh": (lambda x: _smoothly_gated(_tanh_distribution, x), ()),
+    "gelu_erf": (lambda x: _smoothly_gated(normal_distribution, x), ()),
+    "gelu_tanh": (lambda x: _smoothly_gated(tanh_distribution, x), ()),
     "hardsigmoid": (_hardsigmoid, (1 / 6, 0.5)),
     "hardswish": (lambda x, alpha, beta: _gated(x, _hardsigmoid(x, alpha, beta)), (1 / 6, 0.5)),
     "linear": (_linear, (1.0, 0.0)),
     "log": (lambda x: _smooth(np.log, x), ()),
-    "logistic": (lambda x: _smooth(_logistic, x), ()),
+    "logistic": (lambda x: _smooth(logistic, x), ()),
     "mish": (lambda x: _smoothly_gated(lambda each: np.tanh(np.logaddexp(0.0, each)), x), ()),
     "pow": (_pow, (1.0, 1.0)),
     "round": (lambda x: x if x.is_integer else real(np.rint, x, ulps=0), ()),
@@ -125,13 +125,18 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Estimate], tuple[float, ...]]] = {
 }
 
 
+def parameters_of(
+    x: Estimate, algorithm: str, alpha: float | None, beta: float | None
+) -> list[float]:
+    """Those that the algorithm has, as a kernel that works on `x` holds them."""
+    exact = np.float64 if x.is_integer else x.work.scalar
+    return [
+        float(exact(default if given is None else given))
+        for default, given in zip(ACTIVATIONS[algorithm][1], (alpha, beta), strict=False)
+    ]
+
+
 def activate(
     x: Estimate, algorithm: str, alpha: float | None = None, beta: float | None = None
 ) -> Estimate:
-    function, defaults = ACTIVATIONS[algorithm]
-    exact = np.float64 if x.is_integer else x.work.scalar
-    parameters = [
-        float(exact(default if given is None else given))
-        for default, given in zip(defaults, (alpha, beta), strict=False)
-    ]
-    return function(x, *parameters)
+    return ACTIVATIONS[algorithm][0](x, *parameters_of(x, algorithm, alpha, beta))

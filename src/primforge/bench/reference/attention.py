@@ -13,7 +13,8 @@ from primforge.bench.reference.attributes import Attributes, Expected, dequantiz
 from primforge.bench.reference.conversion import Array, widen
 from primforge.bench.reference.estimate import Estimate, finite_sizes, matrix_product
 from primforge.bench.reference.primitives import quietly
-from primforge.core.dtypes import BOOLEAN, F32, F64
+from primforge.bench.reference.random_numbers import Dropout
+from primforge.core.dtypes import BOOLEAN, F32, F64, DType
 
 _MAIN = ("query", "key", "value")
 # A running softmax rescales its sums at most once for so many keys.
@@ -62,7 +63,7 @@ def _softmax(scores: Estimate) -> _Softmax:
     )
 
 
-def _head(tensor: Estimate, batch: int, head: int, heads: int) -> Estimate:
+def head_of(tensor: Estimate, batch: int, head: int, heads: int) -> Estimate:
     place = batch % tensor.shape[0], head * tensor.shape[1] // heads
     return tensor.rearranged(lambda each: each[place])
 
@@ -72,32 +73,23 @@ def _kept(tensor: Estimate, where: Array, otherwise: float) -> Estimate:
     return Estimate(values, error, tensor.work)
 
 
-class _Problem:
+class Scores:
+    """Of the real values of the three tensors."""
+
     def __init__(
         self,
-        query: Array,
-        key: Array,
-        value: Array,
-        mask: Any = None,
-        *,
-        causal: bool | str = False,
-        scale: float | None = None,
-        kv_lengths: Any = None,
-        **keywords: Any,
+        query: Estimate,
+        key: Estimate,
+        value: Estimate,
+        mask: Any,
+        causal: bool | str,
+        scale: float | None,
+        kv_lengths: Any,
+        dropout: Dropout | None,
     ) -> None:
-        factors = [
-            [keywords.pop(f"{name}_{kind}", None) for kind in ("scale", "zero_point")]
-            for name in _MAIN
-        ]
-        self.attributes, first = Attributes(**keywords), type_of(query)
-        self.dtype, self.work = self.attributes.types(
-            [query, key, value], default=first if first.is_float and first.bits > 8 else F32
-        )
-        self.query, self.key, self.value = (
-            dequantize(stored, self.work, *own).as_float()
-            for stored, own in zip((query, key, value), factors, strict=True)
-        )
-        self.query *= 1 / math.sqrt(max(1, query.shape[3])) if scale is None else float(scale)
+        self.scale = 1 / math.sqrt(max(1, query.shape[3])) if scale is None else float(scale)
+        self.query, self.key, self.value = query * self.scale, key, value
+        self.work, self.dropout = query.work, dropout
         self.shape = (*query.shape[:3], key.shape[2])
         """Of the scores."""
         self.mask = None if mask is None else np.broadcast_to(mask, self.shape)
@@ -111,7 +103,7 @@ class _Problem:
         rows, columns = np.ogrid[:queries, :keys]
         for batch, head in np.ndindex(batches, heads):
             query, key, value = (
-                _head(each, batch, head, heads) for each in (self.query, self.key, self.value)
+                head_of(each, batch, head, heads) for each in (self.query, self.key, self.value)
             )
             length = min(max(int(self.lengths[batch]), 0), keys)
             scores, sees = matrix_product(query, key.rearranged(np.transpose)), columns < length
@@ -128,16 +120,43 @@ class _Problem:
             yield (batch, head), softmax, _kept(value, length > columns.T, 0.0)
 
     def dropped(self, weights: Estimate, batch: int, head: int) -> Estimate:
-        if (dropout := self.attributes.dropout) is None:
+        if (dropout := self.dropout) is None:
             return weights
         before = (batch * self.shape[1] + head) * math.prod(weights.shape)
         own = replace(dropout, offset=int(np.asarray(dropout.offset).reshape(())) + before)
         return Attributes(dropout=own).finish(weights, self.work).estimate
 
 
+def _begin(
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Any = None,
+    *,
+    causal: bool | str = False,
+    scale: float | None = None,
+    kv_lengths: Any = None,
+    **keywords: Any,
+) -> tuple[Scores, Attributes, DType]:
+    """With the attributes that are left for the result, and its type."""
+    factors = [
+        [keywords.pop(f"{name}_{kind}", None) for kind in ("scale", "zero_point")] for name in _MAIN
+    ]
+    attributes, first = Attributes(**keywords), type_of(query)
+    dtype, work = attributes.types(
+        [query, key, value], default=first if first.is_float and first.bits > 8 else F32
+    )
+    queries, keys, values = (
+        dequantize(stored, work, *own).as_float()
+        for stored, own in zip((query, key, value), factors, strict=True)
+    )
+    scores = Scores(queries, keys, values, mask, causal, scale, kv_lengths, attributes.dropout)
+    return scores, replace(attributes, dropout=None), dtype
+
+
 @quietly
 def attention(*tensors: Any, **keywords: Any) -> Expected:
-    problem = _Problem(*tensors, **keywords)
+    problem, attributes, dtype = _begin(*tensors, **keywords)
     values, error = np.zeros((2, *problem.shape[:3], problem.value.shape[3]))
     for place, softmax, value in problem.heads():
         weights = problem.dropped(softmax.weights, *place)
@@ -145,14 +164,13 @@ def attention(*tensors: Any, **keywords: Any) -> Expected:
         # A kernel may skip a value whose weight is 0, or multiply it, which matters if it is NaN.
         may_skip = (weights.values < _NEGLIGIBLE).astype(np.float32) @ ~np.isfinite(value.values)
         values[place], error[place] = mean.values, np.where(may_skip > 0, np.inf, mean.error)
-    attributes = replace(problem.attributes, dropout=None)
-    return attributes.finish(Estimate(values, error, problem.work), problem.dtype)
+    return attributes.finish(Estimate(values, error, problem.work), dtype)
 
 
 @quietly
 def attention_logsumexp(query: Array, *tensors: Any, **keywords: Any) -> Expected:
     """What `save=True` returns beside the result, which is (B, H, Sq)."""
-    problem = _Problem(query, *tensors, **keywords)
+    problem, *_ = _begin(query, *tensors, **keywords)
     values, error = np.zeros((2, *problem.shape[:3]))
     for place, (_, logsumexp), _ in problem.heads():
         values[place], error[place] = logsumexp.values[:, 0], logsumexp.error[:, 0]

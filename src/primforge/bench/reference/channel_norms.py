@@ -14,7 +14,7 @@ from primforge.bench.reference.estimate import Axes, Estimate, average
 from primforge.bench.reference.primitives import begin, quietly
 
 
-def _populations(given: Estimate, groups: int | None) -> tuple[Estimate, Axes]:
+def populations(given: Estimate, groups: int | None) -> tuple[Estimate, Axes]:
     """The values with three axes, and those of the three along which statistics are taken."""
     batch, channels, *spatial = given.shape
     count, axes = (channels, (0, 2)) if groups is None else (groups, (2,))
@@ -22,7 +22,7 @@ def _populations(given: Estimate, groups: int | None) -> tuple[Estimate, Axes]:
     return given.as_float().rearranged(lambda each: each.reshape(shape)), axes
 
 
-def _moments(rows: Estimate, axes: Axes, mean: Any, variance: Any) -> tuple[Estimate, Estimate]:
+def moments(rows: Estimate, axes: Axes, mean: Any, variance: Any) -> tuple[Estimate, Estimate]:
     def column(fixed: Any) -> Estimate:
         return Estimate.of(fixed, rows.work).as_float().rearranged(lambda each: each[..., None])
 
@@ -44,8 +44,8 @@ def _normalized(
     keywords: dict[str, Any],
 ) -> Expected:
     given, attributes, dtype = begin(src, keywords, operands=[scale, shift, mean, variance])
-    rows, axes = _populations(given, groups)
-    centre, width = _moments(rows, axes, mean, variance)
+    rows, axes = populations(given, groups)
+    centre, width = moments(rows, axes, mean, variance)
     value = (rows - centre) / activate(width + float(eps), "sqrt").blurred(2)
     value = value.rearranged(lambda each: each.reshape(src.shape))
 
@@ -90,10 +90,10 @@ def group_norm(
 def _statistics(
     src: Array, groups: int | None, keywords: dict[str, Any]
 ) -> tuple[Expected, Expected]:
-    rows, axes = _populations(begin(src, keywords)[0], groups)
+    rows, axes = populations(begin(src, keywords)[0], groups)
     mean, variance = (
         Expected(moment.rearranged(lambda each: each.squeeze(axes)), rows.work)
-        for moment in _moments(rows, axes, None, None)
+        for moment in moments(rows, axes, None, None)
     )
     return mean, variance
 

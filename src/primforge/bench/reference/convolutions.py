@@ -13,7 +13,7 @@ from primforge.bench.reference.attributes import Attributes, Expected
 from primforge.bench.reference.conversion import Array
 from primforge.bench.reference.estimate import Estimate, contraction, finite_sizes
 from primforge.bench.reference.primitives import begin_product, quietly
-from primforge.bench.reference.windows import per_axis, windows
+from primforge.bench.reference.windows import Window, per_axis, windows
 from primforge.core.dtypes import DType
 
 # Of the largest sum of absolute products in the result, when working in f32.
@@ -22,7 +22,7 @@ _WINOGRAD_ERROR = 2e-5
 Multiply = Callable[[Array, Array], Array]
 
 
-def _sliding(moves: Sequence[Iterable[tuple[int, slice, slice]]], sizes: Sequence[int]) -> Multiply:
+def sliding(moves: Sequence[Iterable[tuple[int, slice, slice]]], sizes: Sequence[int]) -> Multiply:
     """The product of a source and weights of (groups, outputs, inputs, ...).
 
     `moves` has, for each axis, the taps with the part of the result and of the source they join.
@@ -43,7 +43,7 @@ def _sliding(moves: Sequence[Iterable[tuple[int, slice, slice]]], sizes: Sequenc
     return multiply
 
 
-def _in_groups(weights: Estimate, groups: int) -> Estimate:
+def in_groups(weights: Estimate, groups: int) -> Estimate:
     first, *rest = weights.shape
     return weights.rearranged(lambda each: each.reshape(groups, first // groups, *rest))
 
@@ -55,6 +55,16 @@ def _winograd_error(multiply: Multiply, left: Estimate, right: Estimate) -> floa
         return math.inf
     finer = float(np.finfo(left.work.numpy).eps / np.finfo(np.float32).eps)
     return _WINOGRAD_ERROR * finer * float(multiply(*map(finite_sizes, sides)).max(initial=0.0))
+
+
+def with_winograd(
+    value: Estimate, algorithm: str, along: Sequence[Window], multiply: Multiply, *sides: Estimate
+) -> Estimate:
+    """The product of `sides`, with room for the transforms if they are permitted and apply."""
+    is_dense_3x3 = [(each.taps, each.stride, each.dilation) for each in along] == [(3, 1, 1)] * 2
+    if algorithm == "direct" or not is_dense_3x3 or value.is_integer:
+        return value
+    return Estimate(value.values, value.error + _winograd_error(multiply, *sides), value.work)
 
 
 def _finish(value: Estimate, bias: Any, attributes: Attributes, dtype: DType) -> Expected:
@@ -84,13 +94,10 @@ def convolution(
     along = windows(src.ndim - 2, weights.shape[2:], strides, padding, dilation)
     axes = list(zip(along, src.shape[2:], strict=True))
     sizes = [window.steps(size) for window, size in axes]
-    multiply = _sliding([window.meetings(window.steps(size), size) for window, size in axes], sizes)
-    right = _in_groups(right, groups)
+    multiply = sliding([window.meetings(window.steps(size), size) for window, size in axes], sizes)
+    right = in_groups(right, groups)
     value = contraction(multiply, left, right, math.prod(weights.shape[1:]))
-    is_dense_3x3 = [(each.taps, each.stride, each.dilation) for each in along] == [(3, 1, 1)] * 2
-    if algorithm != "direct" and is_dense_3x3 and not value.is_integer:
-        error = value.error + _winograd_error(multiply, left, right)
-        value = Estimate(value.values, error, value.work)
+    value = with_winograd(value, algorithm, along, multiply, left, right)
     return _finish(value, bias, attributes, dtype)
 
 
@@ -115,6 +122,6 @@ def deconvolution(
         sizes.append(window.covered(steps) + int(extra))
         # The window slides over the result, and takes one step for each pixel of the source.
         moves.append([(tap, to, at) for tap, at, to in window.meetings(steps, sizes[-1])])
-    right = _in_groups(right, groups).rearranged(lambda each: each.swapaxes(1, 2))
-    value = contraction(_sliding(moves, sizes), left, right, math.prod(right.shape[2:]))
+    right = in_groups(right, groups).rearranged(lambda each: each.swapaxes(1, 2))
+    value = contraction(sliding(moves, sizes), left, right, math.prod(right.shape[2:]))
     return _finish(value, bias, attributes, dtype)

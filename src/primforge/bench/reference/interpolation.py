@@ -15,7 +15,7 @@ from primforge.bench.reference.windows import per_axis
 COORDINATES = ("half_pixel", "align_corners", "asymmetric")
 
 
-def _positions(coordinates: str, old: int, new: int) -> tuple[Array, int]:
+def positions(coordinates: str, old: int, new: int) -> tuple[Array, int]:
     """Where each result lies in the source, as numerators and their denominator."""
     steps = np.arange(new)
     if coordinates == "half_pixel":
@@ -30,13 +30,13 @@ def _taken(given: Estimate, axis: int, places: Array) -> Estimate:
 
 
 def _nearest(given: Estimate, axis: int, size: int, coordinates: str) -> Estimate:
-    numerators, denominator = _positions(coordinates, given.shape[axis], size)
+    numerators, denominator = positions(coordinates, given.shape[axis], size)
     half = 0 if coordinates == "asymmetric" else denominator
     return _taken(given, axis, (2 * numerators + half) // (2 * denominator))
 
 
 def _linear(given: Estimate, axis: int, size: int, coordinates: str) -> Estimate:
-    numerators, denominator = _positions(coordinates, given.shape[axis], size)
+    numerators, denominator = positions(coordinates, given.shape[axis], size)
     clamped = np.clip(numerators, 0, (given.shape[axis] - 1) * denominator)
     whole, rest = np.divmod(clamped, denominator)
     # A neighbour of no weight is not read, so that its NaN goes nowhere.

@@ -32,12 +32,12 @@ def _reduced(values: Array, box: Box, combine: np.ufunc = np.add, start: Any = 0
     return values
 
 
-def _total(terms: Estimate, box: Box) -> Estimate:
+def box_total(terms: Estimate, box: Box) -> Estimate:
     taps = math.prod(window.taps for window, _ in box.values())
     return total_by(lambda each: _reduced(each, box), terms, taps)
 
 
-def _counts(shape: tuple[int, ...], box: Box, with_padding: bool = False) -> Array:
+def box_counts(shape: tuple[int, ...], box: Box, with_padding: bool = False) -> Array:
     """How many elements each window holds."""
     sizes = [1] * len(shape)
     for axis, (window, _) in box.items():
@@ -51,7 +51,7 @@ def _largest(terms: Estimate, box: Box, of_nothing: float) -> Estimate:
     # A zero point can move values past the end of the source's type.
     start = terms.values.min(initial=of_nothing) if terms.is_integer else of_nothing
     values = _reduced(terms.values, box, np.maximum, start)
-    values = np.where(_counts(terms.shape, box) > 0, values, of_nothing)
+    values = np.where(box_counts(terms.shape, box) > 0, values, of_nothing)
     return Estimate(values, _reduced(terms.error, box, np.maximum), terms.work)
 
 
@@ -76,8 +76,8 @@ def pooling(
     if algorithm == "max":
         value = _largest(terms, box, type_of(src).lowest if terms.is_integer else -np.inf)
     else:
-        counts = _counts(src.shape, box, with_padding=algorithm == "avg_include_padding")
-        value = _total(terms.as_float(), box) / Estimate.of(np.maximum(counts, 1), terms.work)
+        counts = box_counts(src.shape, box, with_padding=algorithm == "avg_include_padding")
+        value = box_total(terms.as_float(), box) / Estimate.of(np.maximum(counts, 1), terms.work)
     return attributes.finish(value, dtype)
 
 
@@ -97,7 +97,7 @@ def lrn(
     # As in oneDNN, the window is centred, so an even size spans one less than it divides by.
     half = (int(size) - 1) // 2
     box = {axis: (Window(2 * half + 1, 1, 1, half, half), src.shape[axis]) for axis in axes}
-    squares = _total(activate(given, "square"), box)
+    squares = box_total(activate(given, "square"), box)
     # A kernel may round alpha / n before it multiplies.
     share = (squares * float(alpha) / float(int(size) ** len(axes))).blurred(1)
     return attributes.finish(given * power(share + float(k), -float(beta)), dtype)

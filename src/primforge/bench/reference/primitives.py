@@ -204,12 +204,7 @@ def reduction(
     return attributes.finish(value, dtype)
 
 
-@quietly
-def softmax(
-    src: Array, axis: int = -1, *, log: bool = False, inf_as_zero: bool = False, **keywords: Any
-) -> Expected:
-    given, attributes, dtype = begin(src, keywords)
-    given, axes = given.as_float(), (axis % src.ndim,)
+def normalized_exponentials(given: Estimate, axes: Axes, log: bool, inf_as_zero: bool) -> Estimate:
     largest = extreme(np.maximum, given, axes, -np.inf)
     shifted = given - largest
     powers = activate(shifted, "exp").flushed()
@@ -218,6 +213,15 @@ def softmax(
     if inf_as_zero:
         masked = Estimate.of(-np.inf if log else 0.0, value.work)
         value = combine(masked, value, "select", largest.values == -np.inf)
+    return value
+
+
+@quietly
+def softmax(
+    src: Array, axis: int = -1, *, log: bool = False, inf_as_zero: bool = False, **keywords: Any
+) -> Expected:
+    given, attributes, dtype = begin(src, keywords)
+    value = normalized_exponentials(given.as_float(), (axis % src.ndim,), log, inf_as_zero)
     return attributes.finish(value, dtype)
 
 
