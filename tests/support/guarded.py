@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from primforge.api import backend, creation, dispatch, gpu_backend
-from primforge.ir.launch import Address, Schedule
+from primforge.ir.launch import Address, Schedule, in_order
 from primforge.targets import device, device_program
 from primforge.targets.cpu import program, team
 from primforge.targets.words import word_of
@@ -36,12 +36,13 @@ class _CpuProgram(NamedTuple):
         memory = dict(zip(self.buffers, arrays, strict=True))
         for name, size in self.schedule.temporaries.items():
             memory[name] = guarded_bytes(size, at_end)
-        for launch in self.schedule.launches:
+        for number, turn in in_order(self.schedule.launches):
+            launch = self.schedule.launches[number]
             kernel, values = program._compiled(launch, self.row), []
             for name, dtype in kernel.arguments:
                 value = launch.arguments[name]
                 if isinstance(value, Address):
-                    value = memory[value.buffer].ctypes.data + value.byte_offset
+                    value = memory[value.buffer].ctypes.data + value.byte_offset + turn * value.pace
                 values.append(word_of(value, dtype))
             words = guarded_bytes(8 * len(values), at_end)
             words.view(np.int64)[:] = values

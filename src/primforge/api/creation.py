@@ -119,7 +119,7 @@ class Definition(Caller):
 
 def implementation_of(schedule: Schedule) -> str:
     """The kernel that does most of the work."""
-    longest = max(schedule.launches, key=lambda launch: launch.nanoseconds, default=None)
+    longest = max(schedule.launches, key=lambda each: each.nanoseconds * each.turns, default=None)
     return longest.implementation if longest else "nothing"
 
 

@@ -54,8 +54,8 @@ def placed_launches(task: Task, offsets: Mapping[str, int]) -> list[Launch]:
     def moved(address: Address) -> Address:
         name = task.buffers[address.buffer]
         if name in offsets:
-            return Address(ARENA, offsets[name] + address.byte_offset)
-        return Address(name, address.byte_offset)
+            return Address(ARENA, offsets[name] + address.byte_offset, address.pace)
+        return address._replace(buffer=name)
 
     return [
         launch._replace(

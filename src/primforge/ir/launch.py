@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from primforge.core.dtypes import DType
+from primforge.ir.stage import Loop
 
 
 class Address(NamedTuple):
@@ -14,6 +15,8 @@ class Address(NamedTuple):
 
     buffer: str
     byte_offset: int
+    pace: int = 0
+    """How many bytes it moves from one turn of a loop to the next."""
 
 
 class Launch(NamedTuple):
@@ -34,6 +37,18 @@ class Launch(NamedTuple):
     """For each thread."""
     serial: bool = False
     """Tasks share bytes of the result, so one thread must run them all."""
+    turns: int = 1
+    """Of the loop that it is in."""
+    closes: int = 0
+    """If it is the last of a loop, how many launches that has."""
+
+
+def in_order(launches: Sequence[Launch]) -> Iterator[tuple[int, int]]:
+    """The number and the turn of each launch, as often as it runs."""
+    for number, launch in enumerate(launches):
+        yield number, 0
+        for turn in range(1, launch.turns if launch.closes else 0):
+            yield from ((each, turn) for each in range(number + 1 - launch.closes, number + 1))
 
 
 class Matrices(NamedTuple):
@@ -75,6 +90,26 @@ class Schedule:
     def add(self, launch: Launch) -> None:
         self.launches.append(launch)
         self.account.append(launch)
+
+    def repeat(self, first: int, loop: Loop) -> None:
+        """Make a loop of the launches from the `first` on."""
+
+        def placed(value: Address | float) -> Address | float:
+            if not isinstance(value, Address) or value.buffer not in loop.moving:
+                return value
+            buffer, pace = loop.moving[value.buffer]
+            return Address(buffer, value.byte_offset, pace)
+
+        body = self.launches[first:]
+        self.launches[first:] = [
+            launch._replace(
+                arguments={key: placed(value) for key, value in launch.arguments.items()},
+                turns=loop.turns,
+                closes=len(body) * (number == len(body)),
+            )
+            for number, launch in enumerate(body, 1)
+        ]
+        self.account.append(f"  the last {len(body)} kernels run {loop.turns} times")
 
     def temporary(self, size: int) -> str:
         name = f"temporary{len(self.temporaries)}"

@@ -307,6 +307,8 @@ class WindowProduct(NamedTuple):
     """The taps of `right` run backward."""
     may_transform: bool = False
     """Whether Winograd's rounding errors are permitted."""
+    sums_pixels: bool = False
+    """The gradient of the weights: `right` and the writes exchange their axes. No `spacing`."""
 
     @property
     def axes(self) -> WindowAxes:
@@ -315,10 +317,45 @@ class WindowProduct(NamedTuple):
     @property
     def is_empty(self) -> bool:
         axes = self.axes
-        return any(self.shape[axis] == 0 for axis in (0, *axes.result, axes.column))
+        own = (*axes.taps, axes.depth) if self.sums_pixels else (0, *axes.result)
+        return any(self.shape[axis] == 0 for axis in (*own, axes.column))
 
 
-Stage: TypeAlias = Fold | Contraction | SparseProduct | WindowProduct | Attention
+class Moving(NamedTuple):
+    """A buffer that a `Loop` sees further on at each turn."""
+
+    buffer: str
+    pace: int
+    """In bytes. It may be negative."""
+
+
+class Loop(NamedTuple):
+    """Stages that run again and again, and are scheduled once."""
+
+    label: str
+    turns: int
+    stages: tuple[Fold | Contraction, ...]
+    moving: Mapping[str, Moving]
+    """By the name that the stages' accesses have for a buffer. Theirs are of the first turn."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.turns == 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.turns,)
+
+    @property
+    def accesses(self) -> Mapping[str, Access]:
+        return {
+            f"{name} of stage {number}": access
+            for number, stage in enumerate(self.stages)
+            for name, access in stage.accesses.items()
+        }
+
+
+Stage: TypeAlias = Fold | Contraction | SparseProduct | WindowProduct | Attention | Loop
 
 
 class Plan(NamedTuple):

@@ -11,7 +11,7 @@ import numpy as np
 from primforge.core.cache import BoundedCache
 from primforge.core.dtypes import DType
 from primforge.core.errors import OutOfMemory
-from primforge.ir.launch import Address, Launch, LibraryProduct, Schedule
+from primforge.ir.launch import Address, Launch, LibraryProduct, Schedule, in_order
 from primforge.targets.c_emitter import emit
 from primforge.targets.device import Buffer, Device, Launcher, Queue
 from primforge.targets.words import word_of
@@ -30,8 +30,8 @@ class _Compiled(NamedTuple):
 class _Step(NamedTuple):
     kernel: _Compiled | LibraryProduct
     words: array[int]
-    pointers: list[tuple[Any, int, int]]
-    """For each: its word (or its name, for a library), its buffer, and the offset into that."""
+    pointers: list[tuple[Any, int, int, int]]
+    """For each: its word (or its name, for a library), its buffer, its offset, and its pace."""
     groups: int
     words_offset: int
     """Into scratch, for arguments that are too many to be parameters."""
@@ -52,6 +52,10 @@ def _compiled(launch: Launch, device: Device) -> _Compiled:
     return found
 
 
+def _room(words: array[int]) -> int:
+    return -(-8 * len(words) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+
+
 class DeviceProgram:
     def __init__(self, schedule: Schedule, buffers: Mapping[str, int], device: Device) -> None:
         """`buffers` says where each comes among those of a call."""
@@ -60,6 +64,7 @@ class DeviceProgram:
         for name, size in schedule.temporaries.items():
             self._places[name] = _SCRATCH, self._reserve(size)
         self._steps = [self._step(launch) for launch in schedule.launches]
+        self._launches = schedule.launches
 
     def temporary_bytes(self, threads: int) -> int:
         """What a caller's scratchpad may stand in for. Addresses are never kept in one."""
@@ -71,9 +76,9 @@ class DeviceProgram:
         self.scratch_bytes += -(-max(size, 1) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         return offset
 
-    def _pointer(self, key: Hashable, address: Address) -> tuple[Any, int, int]:
+    def _pointer(self, key: Hashable, address: Address) -> tuple[Any, int, int, int]:
         number, start = self._places[address.buffer]
-        return key, number, start + address.byte_offset
+        return key, number, start + address.byte_offset, address.pace
 
     def _step(self, launch: Launch) -> _Step:
         words, given = array("q"), launch.arguments
@@ -89,13 +94,15 @@ class DeviceProgram:
             if isinstance(value := given[key], Address):
                 pointers.append(self._pointer(len(words), value))
             words.append(0 if isinstance(value, Address) else word_of(value, dtype))
-        offset = self._reserve(8 * len(words)) if kernel.words_in_memory else 0
+        offset = self._reserve(_room(words) * launch.turns) if kernel.words_in_memory else 0
         return _Step(kernel, words, pointers, launch.tasks, offset)
 
     def launchers(self, buffers: Sequence[Buffer], queue: Queue) -> list[Launcher]:
         """If there are `scratch_bytes`, the last buffer holds them."""
         device, found = self._device, []
-        for kernel, template, pointers, groups, words_offset in self._steps:
+        for step, turn in in_order(self._launches):
+            kernel, template, moving, groups, words_offset = self._steps[step]
+            pointers = [(key, number, offset + turn * pace) for key, number, offset, pace in moving]
             if isinstance(kernel, LibraryProduct):
                 named = {key: buffers[number].address + offset for key, number, offset in pointers}
                 found.append(device.library_launcher(kernel, named, queue))
@@ -105,7 +112,7 @@ class DeviceProgram:
                 words[place] = buffer.address + offset
             passed: bytes | Buffer = words.tobytes()
             if kernel.words_in_memory:
-                passed = buffers[_SCRATCH].part(words_offset, 8 * len(words))
+                passed = buffers[_SCRATCH].part(words_offset + turn * _room(words), 8 * len(words))
                 device.upload(passed, np.frombuffer(words, np.uint8), queue)
             found.append(device.launcher(kernel.code, passed, used, groups, queue))
         return found

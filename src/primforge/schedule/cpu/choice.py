@@ -9,7 +9,7 @@ from typing import TypeVar
 from primforge.ir.attention import Attention
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.launch import Declined, Launch, Schedule
-from primforge.ir.stage import Contraction, Fold, Plan, SparseProduct, Stage, WindowProduct
+from primforge.ir.stage import Contraction, Fold, Loop, Plan, SparseProduct, Stage, WindowProduct
 from primforge.schedule import split
 from primforge.schedule.attention import in_parts, parts_for
 from primforge.schedule.blocks import ceiling, round_up
@@ -20,11 +20,14 @@ from primforge.schedule.cpu.convolutions import general_windows
 from primforge.schedule.cpu.dot_product import dot_product
 from primforge.schedule.cpu.expanding_product import expanding_product
 from primforge.schedule.cpu.grouped_product import grouped_product
+from primforge.schedule.cpu.loops import with_packed_sides
 from primforge.schedule.cpu.small_product import small_product
 from primforge.schedule.cpu.sparse_product import packed_right, sparse_product
+from primforge.schedule.cpu.weight_gradients import weights_gradient
 from primforge.schedule.cpu.winograd import winograd
 from primforge.schedule.problem import Problem, problems_of
 from primforge.schedule.product import Product, product_of
+from primforge.schedule.window_gradients import of_nothing
 
 Subject = TypeVar("Subject")
 
@@ -65,7 +68,9 @@ class _Chooser:
         elif isinstance(stage, Attention):
             self.attention(stage)
         elif isinstance(stage, WindowProduct):
-            self.windows(stage)
+            self.gradient(stage) if stage.sums_pixels else self.windows(stage)
+        elif isinstance(stage, Loop):
+            self.loop(stage)
         else:
             self.fold(stage)
 
@@ -125,6 +130,23 @@ class _Chooser:
         for each in packing:
             self.stage(each)
         self.schedule.add(launch)
+
+    def loop(self, stage: Loop) -> None:
+        if not self.general_only:
+            packing, stage = with_packed_sides(stage, self.cpu, self.schedule)
+            for each in packing:
+                self.stage(each)
+        first = len(self.schedule.launches)
+        for part in stage.stages:
+            self.stage(part)
+        self.schedule.repeat(first, stage)
+
+    def gradient(self, stage: WindowProduct) -> None:
+        if not (last := of_nothing(stage)):
+            launch, last = weights_gradient(stage, self.cpu, self.schedule)
+            self.schedule.add(launch)
+        if last:
+            self.stage(last)
 
     def sparse(self, stage: SparseProduct) -> None:
         if not self.general_only and (packed := packed_right(stage, self.cpu, self.schedule)):

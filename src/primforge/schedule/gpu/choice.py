@@ -13,6 +13,7 @@ from primforge.ir.stage import (
     Contraction,
     Fold,
     FoldMaths,
+    Loop,
     Plan,
     SparseProduct,
     Stage,
@@ -27,7 +28,7 @@ from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.gpu.attention import tiled_attention, tiling_of
 from primforge.schedule.gpu.decoding import decoding_product
 from primforge.schedule.gpu.expansions import expansion
-from primforge.schedule.gpu.frame import Setting
+from primforge.schedule.gpu.frame import VECTOR_BYTES, Setting
 from primforge.schedule.gpu.grouped_products import grouped_product
 from primforge.schedule.gpu.library import library_product
 from primforge.schedule.gpu.maps import general_map
@@ -35,9 +36,11 @@ from primforge.schedule.gpu.products import FEWEST_THREADS, tiled_product
 from primforge.schedule.gpu.reductions import general_reduction
 from primforge.schedule.gpu.sparse_products import sparse_product
 from primforge.schedule.gpu.transposes import transposing_map
+from primforge.schedule.gpu.weight_gradients import weights_gradient
 from primforge.schedule.gpu.windows import direct_window, implicit_product
 from primforge.schedule.problem import Problem, problems_of
 from primforge.schedule.product import product_of
+from primforge.schedule.window_gradients import of_nothing
 
 _SWITCHED_OFF = Declined("PRIMFORGE_SCHEDULES is general")
 _THINNEST_TILE = 4
@@ -60,6 +63,9 @@ class _Chooser:
             for problem in problems_of(stage):
                 self.map(problem)
             return
+        if isinstance(stage, Loop):
+            self.loop(stage)
+            return
         if isinstance(stage, SparseProduct):
             self.schedule.add(sparse_product(stage, self.setting))
             return
@@ -67,13 +73,26 @@ class _Chooser:
         if isinstance(stage, Contraction):
             self.contraction(stage)
         elif isinstance(stage, WindowProduct):
-            self.windows(stage)
+            self.gradient(stage) if stage.sums_pixels else self.windows(stage)
         elif isinstance(stage, Attention):
             self.attention(stage)
         else:
             self.reduction(stage)
         for each in packing:
             self.stage(each)
+
+    def loop(self, stage: Loop) -> None:
+        outside, first = self.setting, len(self.schedule.launches)
+        drifting = [
+            name
+            for name, (buffer, pace) in stage.moving.items()
+            if pace % VECTOR_BYTES or buffer in outside.misaligned
+        ]
+        self.setting = outside._replace(misaligned={*outside.misaligned, *drifting})
+        for each in stage.stages:
+            self.stage(each)
+        self.setting = outside
+        self.schedule.repeat(first, stage)
 
     def pass_over(self, name: str, answer: Declined) -> None:
         self.schedule.account.append(f"  passed over {name}: {answer.reason}")
@@ -150,6 +169,12 @@ class _Chooser:
             self.pass_over("implicit_product", answer)
             answer = direct_window(stage, self.setting)
         self.schedule.add(answer)
+
+    def gradient(self, stage: WindowProduct) -> None:
+        if not (last := of_nothing(stage)):
+            launch, last = weights_gradient(stage, self.setting, self.schedule)
+            self.schedule.add(launch)
+        self.stage(last)
 
     def reduction(self, stage: Fold) -> None:
         for problem in problems_of(stage):

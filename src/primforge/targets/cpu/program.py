@@ -108,7 +108,8 @@ def assemble(schedule: Schedule, arrays: Mapping[str, int], row: InstructionSet)
     if shared + own > system.memory_bytes():
         raise OutOfMemory(f"The call needs {shared + own:,} bytes of scratch. Use smaller tensors.")
 
-    steps, most = [], 1
+    steps: list[int] = []
+    starts, most = [], 1
     for launch, kernel in zip(launches, kernels, strict=True):
         words: list[int] = []
         relocations: list[int] = []
@@ -116,7 +117,7 @@ def assemble(schedule: Schedule, arrays: Mapping[str, int], row: InstructionSet)
             value = launch.arguments[key]
             if isinstance(value, Address):
                 array, start = places[value.buffer]
-                relocations += [len(words), array]
+                relocations += [len(words), array, value.pace]
                 words.append(start + value.byte_offset)
             else:
                 words.append(word_of(value, dtype))
@@ -126,10 +127,13 @@ def assemble(schedule: Schedule, arrays: Mapping[str, int], row: InstructionSet)
         most = max(most, threads)
         each = min(int(launch.nanoseconds / launch.tasks) + 1, 1 << 40)
         run = max(1, _LONGEST_RUN_NANOSECONDS // each)
+        starts.append(len(steps))
+        loop = (launch.turns, len(steps) - starts[-launch.closes]) if launch.closes else (0, 0)
         steps += [kernel.address, launch.tasks, threads, each, run, len(words)]
-        steps += [len(relocations) // 2, *words, *relocations]
-    long = sum(launch.nanoseconds for launch in launches) > _NANOSECONDS_UNDER_GIL
-    header = [len(launches), most, long, argument_bytes, shared, own, SCRATCH]
+        steps += [len(relocations) // 3, *loop, *words, *relocations]
+    long = sum(launch.nanoseconds * launch.turns for launch in launches) > _NANOSECONDS_UNDER_GIL
+    count = sum(launch.turns for launch in launches)
+    header = [count, most, long, argument_bytes, shared, own, SCRATCH]
     program = np.array([*header, *steps], np.int64).view(Program)
     program.kernels = kernels
     return program

@@ -7,6 +7,7 @@ class Header(IntEnum):
     """The start of a program. Its steps follow."""
 
     STEPS = 0
+    """How many run, counting each turn of a loop."""
     THREADS = 1
     """The most that any step can use."""
     RELEASES_GIL = 2
@@ -21,7 +22,7 @@ class Header(IntEnum):
 
 
 class Step(IntEnum):
-    """One launch. Its arguments follow, then an (argument, buffer) pair for each to relocate."""
+    """One launch. Its arguments follow, then (argument, buffer, pace) for each to relocate."""
 
     KERNEL = 0
     TASKS = 1
@@ -31,7 +32,11 @@ class Step(IntEnum):
     """How many tasks may run between two looks for a signal."""
     ARGUMENTS = 5
     RELOCATIONS = 6
-    WORDS = 7
+    TURNS = 7
+    """If it is the last of a loop, how often that runs; otherwise 0."""
+    BACK = 8
+    """How many words before it the loop starts."""
+    WORDS = 9
 
 
 SCRATCH = -1

@@ -246,10 +246,15 @@ class _Launcher(_Runner):
 
     def steps(self, threads: Expr, arguments: Expr) -> None:
         cursor = self.variable(advance(self.program, Header.WORDS, S64))
-        own = self.own
+        own, turn = self.own, self.variable(0)
         with self.loop(0, self.get(self.program, Header.STEPS)), self.when(self.failed.get() == 0):
             step = cursor.get()
-            cursor.set(self.relocate(step, arguments))
+            cursor.set(self.relocate(step, arguments, turn.get()))
+            with self.when(turn.get() + 1 < self.get(step, Step.TURNS)):
+                turn.set(turn.get() + 1)
+                cursor.set(advance(step, -self.get(step, Step.BACK), S64))
+            with self.otherwise(), self.when(self.get(step, Step.TURNS) != 0):
+                turn.set(0)
             team = lesser(threads, self.get(step, Step.THREADS))
             with self.when(team > 1):
                 self.run_together(step, team, arguments, own)
@@ -267,19 +272,20 @@ class _Launcher(_Runner):
             base.set(self.array_data(self.load(advance(self.arrays, number, POINTER), POINTER)))
         return base.get()
 
-    def relocate(self, step: Expr, arguments: Expr) -> Expr:
+    def relocate(self, step: Expr, arguments: Expr, turn: Expr) -> Expr:
         """Write the step's arguments, and return where the next step is."""
         words, count = advance(step, Step.WORDS, S64), self.get(step, Step.ARGUMENTS)
         with self.loop(0, count, 4) as index:
             self.store(
                 advance(arguments, index, S64), self.load(advance(words, index, S64), S64, 4)
             )
-        pairs, stop = advance(words, count, S64), 2 * self.get(step, Step.RELOCATIONS)
-        with self.loop(0, stop, 2) as index:
-            argument = self.get(pairs, index)
-            base = self.buffer(self.get(pairs, index + 1), self.scratch)
-            self.set(arguments, argument, advance(base, self.get(words, argument)))
-        return advance(pairs, stop, S64)
+        entries, stop = advance(words, count, S64), 3 * self.get(step, Step.RELOCATIONS)
+        with self.loop(0, stop, 3) as index:
+            argument = self.get(entries, index)
+            base = self.buffer(self.get(entries, index + 1), self.scratch)
+            offset = self.get(words, argument) + turn * self.get(entries, index + 2)
+            self.set(arguments, argument, advance(base, offset))
+        return advance(entries, stop, S64)
 
     def run_together(self, step: Expr, team: Expr, arguments: Expr, own: Expr) -> None:
         tasks, each = self.get(step, Step.TASKS), self.get(self.program, Header.THREAD_BYTES)
