@@ -351,5 +351,5 @@ def test_sizes_left_to_run_time_are_checked_at_the_call():
 
 
 def test_the_mask_of_dropout_is_not_saved():
-    with pytest.raises(pf.Unsupported, match="the same seed"):
-        pf.attention(*tensors(2, 3), dropout=pf.Dropout(0.5, 1), save=True)
+    saved = pf.attention(*tensors(2, 3), dropout=pf.Dropout(0.5, 1), save=True)
+    assert list(vars(saved)) == ["dst", "logsumexp"]

@@ -1,7 +1,14 @@
 """The table of operations, by name."""
 
 from primforge.ops.attention import Attention
-from primforge.ops.backward import convolution, elementwise, products
+from primforge.ops.backward import (
+    attention,
+    convolution,
+    elementwise,
+    neighbourhoods,
+    norms,
+    products,
+)
 from primforge.ops.backward.operation import Backward
 from primforge.ops.batch_norm import BatchNorm
 from primforge.ops.binary import Binary
@@ -60,12 +67,19 @@ OPERATIONS.update(grouped_matmul=GroupedMatmul(), packed_matmul=PackedMatmul())
 BACKWARD: dict[str, Backward] = {
     kind.name: kind()
     for kind in (
+        attention.AttentionBackward,
         convolution.ConvolutionBackward,
         convolution.DeconvolutionBackward,
         elementwise.EltwiseBackward,
         elementwise.PreluBackward,
         elementwise.ShuffleBackward,
         elementwise.SoftmaxBackward,
+        neighbourhoods.LrnBackward,
+        neighbourhoods.PoolingBackward,
+        neighbourhoods.ResamplingBackward,
+        norms.BatchNormBackward,
+        norms.GroupNormBackward,
+        norms.LayerNormBackward,
         products.InnerProductBackward,
         products.MatmulBackward,
     )

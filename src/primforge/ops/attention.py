@@ -31,6 +31,35 @@ def _view(*own: int, over: tuple[int, ...] | None = None) -> View:
     return lambda layout: (layout if over is None else layout.spread(over)).permute(order)
 
 
+def scale_of(given: float | None, depth: int) -> float:
+    return 1 / math.sqrt(max(depth, 1)) if given is None else given
+
+
+def bias_of(builder: Builder, view: View) -> Expr | None:
+    """What the mask adds to the scores."""
+    bias = builder.optional("mask", view)
+    if bias is not None and builder.context.tensors["mask"].dtype is BOOLEAN:
+        return where(bias.cast(BOOLEAN), constant(0, builder.real), -math.inf)
+    return None if bias is None else builder.arithmetic.to_real(bias)
+
+
+def length_of(builder: Builder, keys: int, view: View) -> Expr | None:
+    """How many keys count."""
+    length = builder.optional("kv_lengths", view)
+    if length is None:
+        return None
+    return lesser(greater(convert(length, S64), 0), builder.scalar(keys, S64))
+
+
+def dropout_factor(builder: Builder, scores: tuple[int, ...], view: View) -> Expr:
+    """Dropout falls on the weights, which are counted as the elements of a result would be."""
+    context = builder.context
+    weights = context.tensors["query"]._replace(layout=Layout.row_major(scores))
+    builder.context = context._replace(tensors={**context.tensors, "dst": weights})
+    probability = builder.arithmetic.to_real(builder.read("dropout_p", Layout.first_element))
+    return dropped_out(constant(1, builder.real), builder.kept(view), probability)
+
+
 def _shares(heads: Size, whole: Size) -> bool:
     if isinstance(heads, int) and isinstance(whole, int):
         return heads == whole or (heads > 0 and whole % heads == 0)
@@ -110,18 +139,13 @@ class Attention(Operation):
                 self.main, ((QUERY, DEPTH), (KEY, DEPTH), (KEY, COLUMN)), strict=True
             )
         )
-        query *= builder.scalar(1 / math.sqrt(max(depth, 1)) if scale is None else scale, real)
+        query *= builder.scalar(scale_of(scale, depth), real)
         over_scores = _view(BATCH, HEAD, QUERY, KEY, over=scores)
-        bias = builder.optional("mask", over_scores)
-        if bias is not None and tensors["mask"].dtype is BOOLEAN:
-            bias = where(bias.cast(BOOLEAN), constant(0, real), -math.inf)
-        length = builder.optional("kv_lengths", _view(BATCH, over=scores[:1]))
-        if length is not None:
-            length = lesser(greater(convert(length, S64), 0), builder.scalar(keys, S64))
-        factor = self._dropout(builder, scores, over_scores) if "dropout_p" in tensors else None
+        bias = bias_of(builder, over_scores)
+        length = length_of(builder, keys, _view(BATCH, over=scores[:1]))
+        factor = dropout_factor(builder, scores, over_scores) if "dropout_p" in tensors else None
         kept = {name: each for name, each in tensors.items() if name not in DROPOUT}
         builder.context = context._replace(tensors=kept)
-        bias = None if bias is None else to_real(bias)
         maths = AttentionMaths(query, key, value, (), (), bias, factor, length, causal or None)
         writes = (builder.finish(maths.mean, _view(BATCH, HEAD, QUERY, COLUMN)),)
         saved = [each for name, each in tensors.items() if name == "dst.logsumexp"]
@@ -138,11 +162,3 @@ class Attention(Operation):
             maths._replace(writes=writes, row_writes=tuple(row_writes)), max(sharing, 1),
         )  # fmt: skip
         return Plan((stage,), {})
-
-    def _dropout(self, builder: Builder, scores: tuple[int, ...], view: View) -> Expr:
-        """It falls on the weights, which are counted as the elements of a result would be."""
-        context = builder.context
-        weights = context.tensors["dst"]._replace(layout=Layout.row_major(scores))
-        builder.context = context._replace(tensors={**context.tensors, "dst": weights})
-        probability = builder.arithmetic.to_real(builder.read("dropout_p", Layout.first_element))
-        return dropped_out(constant(1, builder.real), builder.kept(view), probability)

@@ -78,15 +78,19 @@ class NormPlanner:
         tensors = self.context.tensors
         if "mean" in tensors:
             self._save_given()
-            self._normalise(*(self._as_rows(tensors[name]) for name in STATISTICS))
-        elif self._suits_one_stage() and (stage := self._one_stage()):
+            self._normalise(*(self.as_rows(tensors[name]) for name in STATISTICS))
+        elif self.suits_one_stage() and (stage := self._one_stage()):
             self.stages.append(stage)
         else:
-            mean = self._statistic("mean", None)
-            self._normalise(mean, self._statistic("variance", mean))
+            self._normalise(*self.statistics())
         return Plan(tuple(self.stages), self.temporaries)
 
-    def _as_rows(self, access: Access) -> Access:
+    def statistics(self) -> list[Access]:
+        """Add the stages that find the mean and the variance, and repeat them for each channel."""
+        mean = self._statistic("mean", None)
+        return [mean, self._statistic("variance", mean)]
+
+    def as_rows(self, access: Access) -> Access:
         """A statistic with two axes, the batch's and the groups'."""
         return access._replace(layout=access.layout.spread((self.channels[0], self.rows[-1])))
 
@@ -102,7 +106,7 @@ class NormPlanner:
         members = channels._replace(size=self.members)
         return Layout((batch, groups, members, *spatial), layout.offset)
 
-    def _suits_one_stage(self) -> bool:
+    def suits_one_stage(self) -> bool:
         _, channels, *spatial = self.context.tensors["src"].layout.dimensions
         run = math.prod([each.size for each in spatial if abs(each.stride) < abs(channels.stride)])
         is_shared_out = math.prod(self.rows) >= _ENOUGH_ROWS or self.length <= _SHORT_ROW
@@ -111,7 +115,7 @@ class NormPlanner:
     def _saved(self, builder: Builder, found: dict[str, Expr]) -> tuple[Write, ...]:
         tensors = self.context.tensors
         return tuple(
-            Write(builder.add(_leading(self._as_rows(tensors[f"dst.{name}"]), builder)), value)
+            Write(builder.add(_leading(self.as_rows(tensors[f"dst.{name}"]), builder)), value)
             for name, value in found.items()
             if f"dst.{name}" in tensors
         )

@@ -86,11 +86,16 @@ class IndexedInput:
     """As `Indexed`, for one of the call's main inputs, with its scale and its zero point."""
 
     def __init__(
-        self, builder: Builder, name: str, axes: Sequence[int], paces: Mapping[int, int] = {}
+        self,
+        builder: Builder,
+        name: str,
+        axes: Sequence[int],
+        paces: Mapping[int, int] = {},
+        view: View = as_it_is,
     ) -> None:
         def part(access: Access) -> Indexed:
             layout = access.layout.spread(builder.context.shape(name))
-            return Indexed(builder, access._replace(layout=layout), axes, paces)
+            return Indexed(builder, access._replace(layout=layout), axes, paces, view)
 
         tensors, self._builder = builder.context.tensors, builder
         found = [tensors.get(f"{name}_{kind}") for kind in ("scale", "zero_point")]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 from primforge.core import checks
 from primforge.core.dtypes import S32, S64
@@ -16,9 +16,10 @@ from primforge.core.layout import Dimension, Layout
 from primforge.ir.expr import Expr, sqrt
 from primforge.ir.stage import Access, Fold, FoldMaths, Plan, Reduce, Write, reduced
 from primforge.maths.elementary import power_by
-from primforge.ops.building import Builder, Context, lie_across, temporary_in_order
+from primforge.ops.building import Builder, Context, lie_across
 from primforge.ops.indexing import Indexed
 from primforge.ops.operation import Operation, Outline, Outlines
+from primforge.ops.steps import Steps
 
 Parameters = tuple[int, float, float, float, bool]
 
@@ -62,11 +63,58 @@ class _WindowSum:
     def view(self, layout: Layout) -> Layout:
         return layout.permute([*range(len(layout.dimensions)), None]) if self.loops else layout
 
-    def stage(self, label: str, write: Write) -> Fold:
+    def stage(self, label: str, *writes: Write) -> Fold:
         if not self.loops:
-            return self.builder.map(label, write)
-        maths = FoldMaths(tuple(self.passes), row_writes=(write,))
+            return self.builder.map(label, *writes)
+        maths = FoldMaths(tuple(self.passes), row_writes=writes)
         return self.builder.fold(label, maths, [len(self.builder.shape) - 1])
+
+
+class Box(NamedTuple):
+    """The neighbourhood of an element, and the numbers of the formula."""
+
+    axes: list[int]
+    half: int
+    mean: float
+    """alpha over the size of the box."""
+    beta: float
+    k: float
+
+    @staticmethod
+    def of(parameters: Parameters, shape: tuple[int, ...]) -> Box:
+        size, alpha, beta, k, within_channel = parameters
+        axes = list(range(2, len(shape))) if within_channel else [1]
+        mean = functools.reduce(operator.truediv, [size] * len(axes), alpha)
+        return Box(axes or [1], (size - 1) // 2 if axes else 0, mean, beta, k)
+
+    def sum(self, steps: Steps, source: Access, like: Layout) -> _WindowSum:
+        """Add the stages for all axes but the last, whose own is left for the caller to finish."""
+        for axis in self.axes[:-1]:
+            window = _WindowSum(steps.context, source, axis, self.half)
+            source = steps.temporary(f"sums {axis}", like.shape, like=like)
+            write = Write(window.builder.add(source, window.view), window.total)
+            steps.stages.append(window.stage(f"lrn, sums along axis {axis}", write))
+        return _WindowSum(steps.context, source, self.axes[-1], self.half)
+
+    def sum_of_squares(self, steps: Steps, like: Layout) -> _WindowSum:
+        source = steps.tensors["src"]
+        # Taps are shifted views, which need plain strides, and are quick in the result's order.
+        if (
+            any(name.startswith("src_") for name in steps.tensors)
+            or any(source.layout.dimensions[axis].blocks for axis in self.axes)
+            or lie_across(source.layout, like)
+        ):
+            builder, source = (
+                steps.builder(like.shape),
+                steps.temporary("squares", like.shape, like=like),
+            )
+            x = builder.arithmetic.to_real(builder.value("src"))
+            steps.map("lrn, squares", builder, steps.write(builder, source, x * x))
+        return self.sum(steps, source, like)
+
+    def base(self, squares: _WindowSum) -> Expr:
+        scalar, real = squares.builder.scalar, squares.builder.real
+        return scalar(self.k, real) + scalar(self.mean, real) * squares.total
 
 
 class Lrn(Operation):
@@ -87,40 +135,15 @@ class Lrn(Operation):
         return {"dst": tensors["src"]}
 
     def plan(self, parameters: Parameters, context: Context) -> Plan:
-        size, alpha, beta, k, within_channel = parameters
-        source, real, shape = context.tensors["src"], context.arithmetic.real, context.shape("src")
-        axes, half = list(range(2, len(shape))) if within_channel else [1], (size - 1) // 2
-        mean = functools.reduce(operator.truediv, [size] * len(axes), alpha)
-        if not axes:
-            axes, half = [1], 0
-        result, stages, temporaries = context.tensors["dst"].layout, [], {}
-
-        def temporary(name: str) -> Access:
-            access, entry = temporary_in_order(name, shape, real, result)
-            temporaries.update(entry)
-            return access
-
-        # Taps are shifted views, which need plain strides, and are quick in the result's order.
-        if (
-            any(name.startswith("src_") for name in context.tensors)
-            or any(source.layout.dimensions[axis].blocks for axis in axes)
-            or lie_across(source.layout, result)
-        ):
-            builder, source = Builder(context, shape), temporary("squares")
-            x = builder.arithmetic.to_real(builder.value("src"))
-            stages.append(builder.map("lrn, squares", Write(builder.add(source), x * x)))
-        for axis in axes[:-1]:
-            window, source = _WindowSum(context, source, axis, half), temporary(f"sums {axis}")
-            write = Write(window.builder.add(source, window.view), window.total)
-            stages.append(window.stage(f"lrn, sums along axis {axis}", write))
-
-        window = _WindowSum(context, source, axes[-1], half)
+        steps, box = Steps(context), Box.of(parameters, context.shape("src"))
+        window = box.sum_of_squares(steps, context.tensors["dst"].layout)
         builder = window.builder
+        builder.context = context
         x = builder.arithmetic.to_real(builder.value("src", window.view))
-        base = builder.scalar(k, real) + builder.scalar(mean, real) * window.total
-        if beta == 0.75:
+        base = box.base(window)
+        if box.beta == 0.75:
             value = x / (sqrt(base) * sqrt(sqrt(base)))
         else:
-            value = x * power_by(base, -beta, builder.scalar)
-        stages.append(window.stage(self.name, builder.finish(value, window.view)))
-        return Plan(tuple(stages), temporaries)
+            value = x * power_by(base, -box.beta, builder.scalar)
+        steps.stages.append(window.stage(self.name, builder.finish(value, window.view)))
+        return steps.plan()

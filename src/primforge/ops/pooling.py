@@ -23,7 +23,9 @@ from primforge.ir.stage import (
 )
 from primforge.ops import windows
 from primforge.ops.building import Builder, Context, View
+from primforge.ops.maxima import PooledAxis, find_maxima, workspace_type
 from primforge.ops.operation import Operation, Outline, Outlines
+from primforge.ops.steps import Steps
 from primforge.ops.windows import Box, Padding, PerAxis, Sliding
 
 ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")
@@ -32,7 +34,7 @@ Parameters = tuple[str, PerAxis, PerAxis, Padding, PerAxis, bool]
 _LONG_WINDOW = 256
 
 
-def _geometry(parameters: Parameters, rank: int) -> tuple[tuple[int, ...], list[Sliding]]:
+def geometry(parameters: Parameters, rank: int) -> tuple[tuple[int, ...], list[Sliding]]:
     _, kernel, strides, padding, dilation, _ = parameters
     return windows.spread(kernel, rank, "kernel"), Sliding.each(rank, strides, dilation, padding)
 
@@ -118,7 +120,7 @@ class Pooling(Operation):
 
     def results(self, parameters: Parameters, tensors: Outlines) -> dict[str, Outline]:
         source = tensors["src"]
-        kernel, slides = _geometry(parameters, windows.spatial_rank(source.shape))
+        kernel, slides = geometry(parameters, windows.spatial_rank(source.shape))
         sizes = [
             windows.result_size(
                 functools.partial(each.places, ceil_mode=parameters[5]),
@@ -130,9 +132,27 @@ class Pooling(Operation):
         ]
         return {"dst": source._replace(shape=(*source.shape[:2], *sizes))}
 
+    def saved_results(self, parameters: Parameters, tensors: Outlines) -> dict[str, Outline]:
+        if parameters[0] != "max":
+            return {}
+        result = self.results(parameters, tensors)["dst"]
+        kernel, _ = geometry(parameters, len(result.shape) - 2)
+        return {"workspace": result._replace(dtype=workspace_type(kernel))}
+
     def plan(self, parameters: Parameters, context: Context) -> Plan:
+        if "dst.workspace" not in context.tensors:
+            return self._pooling_plan(parameters, context)
+        steps = Steps(context)
+        axes = PooledAxis.each(
+            context.shape("src"), *geometry(parameters, len(steps.shape("src")) - 2)
+        )
+        find_maxima(steps, axes, context.tensors["dst.workspace"])
+        steps.extend(self._pooling_plan(parameters, context))
+        return steps.plan()
+
+    def _pooling_plan(self, parameters: Parameters, context: Context) -> Plan:
         algorithm, source = parameters[0], context.shape("src")
-        kernel, slides = _geometry(parameters, len(source) - 2)
+        kernel, slides = geometry(parameters, len(source) - 2)
         if plan := _as_a_reduction(self.name, algorithm, context, kernel, slides):
             return plan
         # A window that hangs over the end must not find what negative padding has cut off.

@@ -33,7 +33,7 @@ Parameters = tuple[str, int | tuple[int, ...], str]
 _COORDINATES = ("half_pixel", "align_corners", "asymmetric")
 
 
-class _Line(NamedTuple):
+class Line(NamedTuple):
     """Result o lies at (slope * o + start) / divisor in the source."""
 
     slope: int
@@ -41,15 +41,15 @@ class _Line(NamedTuple):
     divisor: int
 
     @staticmethod
-    def of(algorithm: str, coordinates: str, source: int, result: int) -> _Line:
+    def of(algorithm: str, coordinates: str, source: int, result: int) -> Line:
         """For "nearest", the line whose floor is the nearest element."""
         is_nearest = algorithm == "nearest"
         if coordinates == "half_pixel":
-            return _Line(2 * source, source - (0 if is_nearest else result), 2 * result)
+            return Line(2 * source, source - (0 if is_nearest else result), 2 * result)
         if coordinates == "asymmetric":
-            return _Line(source, 0, result)
+            return Line(source, 0, result)
         gaps = max(result - 1, 1)
-        return _Line(2 * (source - 1), gaps * is_nearest, 2 * gaps)
+        return Line(2 * (source - 1), gaps * is_nearest, 2 * gaps)
 
     def divided(self, builder: Builder, position: Expr) -> tuple[Expr, Expr, Expr]:
         """The floor, the remainder and the divisor.
@@ -64,10 +64,10 @@ class _Line(NamedTuple):
         return estimate + correction, rest - correction * divisor, divisor
 
 
-def _tables(
-    builder: Builder, line: _Line, source: int, result: int, linear: bool
+def neighbours_of(
+    builder: Builder, line: Line, position: Expr, source: int, linear: bool
 ) -> dict[str, Expr]:
-    position = lesser(builder.position(0), builder.scalar(result - 1, S64))
+    """The elements that the result at `position` reads, and with `linear` their weights."""
     below, remainder, divisor = line.divided(builder, position)
     last, index = builder.scalar(source - 1, S64), S32 if source <= S32.highest else S64
     first = lesser(greater(below, 0), last)
@@ -133,12 +133,13 @@ class Resampling(Operation):
         if 0 in shape:
             return Plan((), {})
         axes = [axis for axis in range(2, len(shape)) if source[axis] != shape[axis]]
-        lines = {axis: _Line.of(algorithm, coordinates, source[axis], shape[axis]) for axis in axes}
+        lines = {axis: Line.of(algorithm, coordinates, source[axis], shape[axis]) for axis in axes}
         tabulating = Builder(context, [max([shape[axis] for axis in axes], default=0)])
         builder, writes, temporaries = Builder(context, shape), [], {}
         tables: dict[tuple[int, str], Expr] = {}
         for axis, line in lines.items():
-            found = _tables(tabulating, line, source[axis], shape[axis], algorithm == "linear")
+            position = lesser(tabulating.position(0), tabulating.scalar(shape[axis] - 1, S64))
+            found = neighbours_of(tabulating, line, position, source[axis], algorithm == "linear")
             along = Layout.strided(shape, [int(each == axis) for each in range(len(shape))])
             for name, value in found.items():
                 table, entry = temporary_like(f"{name} {axis}", tabulating.shape, value.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 from primforge.core.dtypes import DType
 from primforge.core.layout import Layout
-from primforge.ir.expr import Expr
+from primforge.ir.expr import Expr, constant
 from primforge.ir.stage import (
     Access,
     FoldMaths,
@@ -117,6 +117,10 @@ class Steps:
                 for (result, _), each in zip(group, sums, strict=True)
             ]
             self.fold(label, builder, FoldMaths((tuple(sums),), row_writes=tuple(writes)), axes)
+
+    def zero(self, label: str, result: Access) -> None:
+        builder = self.builder(result.layout.shape)
+        self.map(label, builder, self.write(builder, result, constant(0, self.real)))
 
     def context_for(self, result: Access, inputs: Mapping[str, Access]) -> Context:
         """In which `Builder.finish` writes, or adds to, `result`."""

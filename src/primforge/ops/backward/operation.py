@@ -137,7 +137,8 @@ class Backward(Operation):
         return steps.plan()
 
     def forward_inputs(self, steps: Steps) -> dict[str, Access]:
-        return {name: each for name, each in steps.tensors.items() if name in self.forward.inputs}
+        names = (*self.forward.inputs, *(() if self.forward.drops_its_result else DROPOUT))
+        return {name: each for name, each in steps.tensors.items() if name in names}
 
     def _undo_attributes(
         self, parameters: tuple[Any, ...], steps: Steps, post_ops: tuple[PostOp, ...]
@@ -185,9 +186,7 @@ class Backward(Operation):
             gradient /= arithmetic.to_real(scale)
         if name in operand_names(gradient):
             builder.accesses[name] = own = steps.temporary("result", shape, like=layout)
-            inner = () if self.forward.drops_its_result else DROPOUT
-            inputs = self.forward_inputs(steps) | {n: tensors[n] for n in inner if n in tensors}
-            steps.run(self.forward, parameters, own, inputs)
+            steps.run(self.forward, parameters, own, self.forward_inputs(steps))
         tensors["diff_dst"] = steps.temporary("gradient before post-ops", shape, like=layout)
         write = steps.write(builder, tensors["diff_dst"], gradient)
         steps.map(f"{self.name}, through dropout, post-ops and dst_scale", builder, write)
@@ -200,6 +199,11 @@ def _check_fits(name: str, given: Outline, result: Outline) -> None:
             f"{name.replace(SAVED, 'saved.')} is {given.shape} and the forward pass's {what} is "
             f"{result.shape}: they must be equal. Pass the forward call's own arguments, after "
             "diff_dst."
+        )
+    if name == SAVED + "workspace" and not given.dtype.is_integer:
+        raise InvalidArgument(
+            f"saved.workspace is {given.dtype.name}: it holds places, which are integers. Pass "
+            "what the forward call returned with save=True."
         )
 
 
