@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import primforge as pf
+from primforge.bench import backward_calls
 from primforge.bench.buffers import Buffer
-from primforge.bench.calls import Call
 from primforge.bench.syntax.commands import Reader
 from primforge.bench.trials import Trial
 from primforge.cli import main
@@ -58,7 +58,7 @@ def listed(line, *more):
 
 def call_of(line):
     [family] = Reader().families(line.split())
-    return Call(family.problem(0))
+    return backward_calls.call_of(family.problem(0))
 
 
 def drawn(call, name):

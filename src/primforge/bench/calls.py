@@ -21,18 +21,18 @@ _LACKING = {
 }
 
 
-class _Vocabulary(NamedTuple):
+class Vocabulary(NamedTuple):
     """primforge and the reference have the same attributes under names of their own."""
 
     post_ops: Mapping[str, Callable[..., Any]]
     library: Any
 
 
-_OURS = _Vocabulary(
+OURS = Vocabulary(
     {kind: getattr(pf.post, kind) for kind in ("sum", "eltwise", "binary", "prelu")}, pf
 )
-_REFERENCE = _Vocabulary(
-    {kind: getattr(reference, kind.title()) for kind in _OURS.post_ops}, reference
+REFERENCE = Vocabulary(
+    {kind: getattr(reference, kind.title()) for kind in OURS.post_ops}, reference
 )
 
 
@@ -46,6 +46,9 @@ class Call:
         self.problem, self.case = problem, problem.driver.build(problem)
         self.inputs = dict(self.case.inputs)
         self.results = {"dst": self.case.dst, **self.case.saved}
+        self.forward_inputs: Mapping[str, Operand] = {}
+        self.saved: Mapping[str, Operand] = {}
+        """Those of `inputs` that `run_forward` writes, from `forward_inputs`."""
         self._steps: list[PostOp] = []
         self._dynamic: dict[str, Any] = {}
         self._add_quantization("scale", problem["attr-scales"], fills.powers)
@@ -55,6 +58,20 @@ class Call:
         if (dropout := problem["attr-dropout"]) and dropout.tag != "undef":
             self.results["mask"] = Operand(self.case.dst.shape, "u8", dropout.tag)
         self.overwritten = self._source_in_place() if problem.get("inplace") else None
+
+    @property
+    def leading(self) -> str:
+        """The name of the main result."""
+        return next(iter(self.results))
+
+    @property
+    def operations(self) -> int:
+        return self.case.operations
+
+    @property
+    def read(self) -> list[Operand]:
+        """The tensors whose values the call needs."""
+        return [*self.inputs.values(), *[self.case.dst] * bool(self.summed_type)]
 
     @property
     def summed_type(self) -> str | None:
@@ -131,7 +148,7 @@ class Call:
         self._steps.append(step)
 
     def _source_in_place(self) -> str:
-        (name, source), dst = next(iter(self.inputs.items())), self.case.dst
+        (name, source), dst = next(iter(self.inputs.items())), self.results[self.leading]
         if DTYPES[source.dtype].bits != DTYPES[dst.dtype].bits:
             raise Meaningless(f"in place, but from {source.dtype} to {dst.dtype}, of another size")
         if source.shape != dst.shape:
@@ -141,10 +158,10 @@ class Call:
         result = replace(source, dtype=dst.dtype)
         if not dst.is_open and result.desc() != dst.desc():
             raise Meaningless("in place, but from one layout to another")
-        self.inputs[name], self.results["dst"] = source, result
+        self.inputs[name], self.results[self.leading] = source, result
         return name
 
-    def _keywords(self, tensors: Mapping[str, Any], words: _Vocabulary) -> dict[str, Any]:
+    def _keywords(self, tensors: Mapping[str, Any], words: Vocabulary) -> dict[str, Any]:
         keywords = {name: each for name, each in tensors.items() if not name.startswith("post")}
         if "src0" in keywords:
             names = list(self.case.inputs)
@@ -172,26 +189,30 @@ class Call:
     def create(self, engine: pf.Engine) -> Any:
         descs = {name: operand.desc(at_creation=True) for name, operand in self.inputs.items()}
         types = {name: operand.dtype for name, operand in self.results.items()}
-        layouts = {
-            name: operand.desc() if operand.strides else "any" if operand.is_open else operand.tag
-            for name, operand in self.results.items()
-        }
+        layouts = {name: operand.layout for name, operand in self.results.items()}
         results: dict[str, Any] = {"dtype": types["dst"], "layout": layouts["dst"]}
         if len(self.results) > 1:
             results = {"dtype": types, "layout": layouts, "save": True}
         return self.case.primitive(
-            **self._keywords(descs, _OURS),
+            **self._keywords(descs, OURS),
             **results,
             fpmath=self.problem["attr-fpmath"],
             accumulation=self.problem["attr-acc-mode"],
             engine=engine,
         )
 
+    def outs(self, results: Mapping[str, Any]) -> Any:
+        """As `out=` takes them."""
+        return results if len(results) > 1 else results["dst"]
+
+    def run_forward(self, tensors: Mapping[str, pf.Tensor], stream: pf.Stream) -> None:
+        """Write `saved`, which only a backward pass has."""
+
     def expected(
         self, inputs: Mapping[str, Any], old: Array | None
     ) -> dict[str, reference.Expected]:
         """Every result, from the inputs' values and those that a sum finds in `dst`."""
-        keywords = self._keywords(inputs, _REFERENCE)
+        keywords = self._keywords(inputs, REFERENCE)
         found = {"dst": self.case.reference(**keywords, dtype=self.case.dst.dtype, out=old)}
         found |= found["dst"].computed
         if self.case.saved:

@@ -54,6 +54,11 @@ class Operand:
         return self.tag in ("any", "undef") and self.strides is None
 
     @property
+    def layout(self) -> pf.Desc | str:
+        """As `layout=` takes it."""
+        return self.desc() if self.strides else "any" if self.is_open else self.tag
+
+    @property
     def count(self) -> int:
         """How many values are stored."""
         size = math.prod(self.shape)
@@ -91,6 +96,23 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Backward:
+    """What a case has more, to be run in a backward direction."""
+
+    primitive: Callable[..., Any]
+    reference: Callable[..., Mapping[str, Expected]]
+    reuses: tuple[str, ...] = ()
+    """The fields of `saved` that it is given, as far as the case has them."""
+    needs_source: bool = True
+    """Whether it does so even with the forward pass's result."""
+    unread: tuple[str, ...] = ()
+    """The inputs of which only the shape counts."""
+    fill: fills.Fill = fills.FACTORS
+    """Of the result's gradient."""
+    operations: int = 0
+
+
+@dataclass(frozen=True)
 class Case:
     """The attributes are not in it: they are added in one way for every driver."""
 
@@ -119,6 +141,7 @@ class Case:
     """Those that the driver's own options stand for. They come before the others."""
     transposed: tuple[str, ...] = ()
     """The inputs whose last two axes oneDNN has the other way round, as do masks and groups."""
+    backward: Backward | None = None
 
 
 def masked(shape: Shape, bits: int) -> Shape:

@@ -75,6 +75,16 @@ def thinned(others: Fill, zeros: float) -> Fill:
     return fill
 
 
+def with_whole_numbers(others: Fill) -> Fill:
+    """With a quarter of the values rounded. Kinks mostly lie there, where a slope takes a side."""
+
+    def fill(generator: np.random.Generator, count: int, dtype: DType) -> Array:
+        values = others(generator, count, dtype)
+        return np.where(generator.random(count) < 0.25, np.rint(values), values)
+
+    return fill
+
+
 def nonzero(limit: int) -> Fill:
     """For factors and divisors: a 0 would hide the other operand."""
 
@@ -149,3 +159,4 @@ def density_for(terms: float, size: float, room: float, *, cancelling: bool) -> 
 
 
 SMALL = steps(4)
+FACTORS = nonzero(7)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 import primforge as pf
-from primforge.bench.calls import Call
+from primforge.bench.backward_calls import call_of
 from primforge.bench.cases import Meaningless
 from primforge.bench.problems import Problem
 from primforge.bench.reference import Expected
@@ -70,7 +70,7 @@ def _run(problem: Problem) -> Outcome:
         raise pf.Unsupported("data from files (--buffer-prefix) is not implemented")
     if settings.cold_cache and settings.times:
         raise pf.Unsupported("timing with cold caches (--cold-cache) is not implemented")
-    trial = Trial(Call(problem))
+    trial = Trial(call_of(problem))
     if settings.mode == "I":
         return Outcome("INITIALIZED")
     trial.fill()
@@ -83,9 +83,8 @@ def _run(problem: Problem) -> Outcome:
         trial.run()
     if settings.times and outcome.status != "FAILED":
         call = trial.call
-        read = [*call.inputs.values(), *[call.case.dst] * bool(call.summed_type)]
-        traffic = (sum(map(stored_bytes, each)) for each in (read, call.results.values()))
-        figures = measure(trial), trial.creation_milliseconds, call.case.operations
+        traffic = (sum(map(stored_bytes, each)) for each in (call.read, call.results.values()))
+        figures = measure(trial), trial.creation_milliseconds, call.operations
         outcome = outcome._replace(performance=Performance(*figures, *traffic))
     return outcome
 
@@ -116,7 +115,7 @@ def _checked(trial: Trial) -> Outcome:
             details.append(f"[{name.upper()}] {damage}")
     if errors:
         return Outcome("FAILED", f"errors:{errors} total:{total}", tuple(details))
-    if _is_lax(expected["dst"]):
+    if _is_lax(expected[trial.call.leading]):
         return Outcome("MISTRUSTED", "the error bounds would let most wrong values pass")
     return Outcome("PASSED")
 

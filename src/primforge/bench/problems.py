@@ -15,6 +15,9 @@ from primforge.bench.syntax.settings import Settings
 from primforge.bench.syntax.values import Descriptor, Shape
 from primforge.core.errors import InvalidArgument
 
+_DATA = ("src", "query", "key", "value")
+_LEARNT = ("weights", "bias", "scale", "shift")
+
 
 class Choice(NamedTuple):
     """One entry of an option's list."""
@@ -84,6 +87,16 @@ class Problem:
                 "with colons between them, or one for all."
             )
         return entries * (count // len(entries))
+
+    @property
+    def is_backward(self) -> bool:
+        return str(self.get("dir")).startswith("BWD")
+
+    def wanted(self, inputs: Collection[str]) -> tuple[str, ...]:
+        """Those of `inputs` whose gradients its direction asks for."""
+        data, learnt = (tuple(filter(inputs.__contains__, each)) for each in (_DATA, _LEARNT))
+        by_direction = {"BWD_D": data, "BWD_DW": data + learnt}
+        return by_direction.get(self["dir"], learnt or data)
 
     def strides(self, count: int) -> tuple[Shape | None, ...]:
         """For each input and then the result, None where its tag holds."""

@@ -93,7 +93,7 @@ def _text(field: Field, index: int, problem: Problem, performance: Performance) 
         "idx": str(index),
         "attr": " ".join(each for each in problem.options() if each.startswith("--attr-")),
     }
-    if problem.get("dir") == "FWD_B" and "bia-dt" in problem.choices:
+    if problem.get("dir") in ("FWD_B", "BWD_WB") and "bia-dt" in problem.choices:
         known["bia_dt"] = problem["bia-dt"] or "f32"
     if field.name in known:
         return known[field.name]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import primforge as pf
-from primforge.bench.calls import Call
+from primforge.bench.backward_calls import call_of
 from primforge.bench.problems import Problem
 from primforge.bench.selection import Selection
 from primforge.bench.syntax import settings
@@ -79,6 +79,6 @@ def time_command(words: Sequence[str], *, engine: str = "cpu", max_milliseconds:
 
 
 def _timed(problem: Problem) -> Timing:
-    trial = Trial(Call(problem))
+    trial = Trial(call_of(problem))
     trial.fill()
     return measure(trial)

@@ -6,6 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import primforge as pf
@@ -95,7 +96,20 @@ class Trial:
             desc = describe(element_type(chosen), layout_of(chosen, operand.shape))
         return Buffer(desc, self._home(operand))
 
+    def _run_forward(self) -> None:
+        buffers = {name: each for name, each in self._inputs.items() if isinstance(each, Buffer)}
+        for name in self.call.forward_inputs.keys() - buffers.keys():
+            operand = self.call.forward_inputs[name]
+            operand = replace(operand, tag="abx") if operand.is_open else operand
+            buffers[name] = self._buffer(name, operand)
+            buffers[name].fill(operand.fill, name)
+        self.call.run_forward({name: each.tensor() for name, each in buffers.items()}, self._stream)
+        self.wait()
+        for name in self.call.saved:
+            buffers[name].fetch()
+
     def fill(self) -> None:
+        leading = self.call.leading
         for name, operand in self.call.inputs.items():
             if operand.encoding:
                 self._inputs[name] = Entries.of(operand, name)
@@ -103,9 +117,11 @@ class Trial:
             self._inputs[name] = buffer = self._buffer(name, operand)
             buffer.fill(operand.fill, name)
             if name == self.call.overwritten:
-                self.results["dst"] = buffer.alias(self.call.results["dst"].desc())
+                self.results[leading] = buffer.alias(self.call.results[leading].desc())
+        if self.call.saved:
+            self._run_forward()
         for name, operand in self.call.results.items():
-            if name == "dst" and self.call.overwritten:
+            if name == leading and self.call.overwritten:
                 continue
             self.results[name] = buffer = self._buffer(name, operand)
             buffer.clear()
@@ -136,7 +152,7 @@ class Trial:
             tensors["scratchpad"] = pf.Tensor(
                 self.primitive.desc("scratchpad"), engine=self._engine
             )
-        out = outs if len(outs) > 1 else outs["dst"]
+        out = self.call.outs(outs)
         bound: Callable[[], object] = self.primitive.bind(**tensors, out=out, stream=self._stream)
         return bound
 

@@ -10,8 +10,9 @@ import numpy as np
 
 import primforge as pf
 from primforge.bench import fills, reference
-from primforge.bench.cases import Case, Operand, masked, transposed
+from primforge.bench.cases import Backward, Case, Operand, masked, transposed
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.reference.conversion import Array
 from primforge.bench.syntax import options, values
 from primforge.bench.syntax.options import Option
@@ -68,7 +69,7 @@ def _key_layout(tag: str, strides: Shape | None) -> tuple[str, Shape | None]:
 def _build(problem: Problem) -> Case:
     shapes, types, strides = _shapes(problem), problem.each("dt", 4), problem.strides(4)
     (bits, causal), dropout = problem["mask"], problem["attr-dropout"]
-    if dropout and dropout.tag != "undef":
+    if dropout and dropout.tag != "undef" and not problem.is_backward:
         raise pf.Unsupported("attention does not return its dropout's mask: give it the tag undef")
     (*rows, depth), (keys, columns) = shapes[0], shapes[2][2:]
     # The scores spread by about 2, so that a few keys outweigh the rest however many there are.
@@ -100,6 +101,12 @@ def _build(problem: Problem) -> Case:
         saved_reference=expected_logsumexp,
         reference_elements=sum(map(math.prod, shapes[:3])) + 2 * rows[2] * keys,
         transposed=("key",),
+        backward=Backward(
+            pf.AttentionBackward,
+            backward.attention,
+            ("dst", "logsumexp"),
+            operations=2 * math.prod(rows) * keys * (3 * depth + 2 * columns),
+        ),
     )
 
 
@@ -117,4 +124,5 @@ DRIVER = Driver(
     values.shapes("1x8x32x64:1x8x64x48:1x8x48x64", 3, 3),
     _build,
     "dir dt",
+    features=("backward",),
 )

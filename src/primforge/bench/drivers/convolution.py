@@ -11,6 +11,7 @@ from primforge.bench import reference
 from primforge.bench.cases import Case
 from primforge.bench.drivers import convolutions, products
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 
 _DEPTHWISE = "attr_post_op_dw_"
 _BETWEEN = "axb"
@@ -19,13 +20,14 @@ _BETWEEN = "axb"
 
 def _build(problem: Problem) -> Case:
     algorithm = "winograd" if problem["alg"] == "wino" else problem["alg"]
-    return convolutions.case_of(
+    case = convolutions.case_of(
         problem,
         pf.Convolution,
         reference.convolution,
         is_exact=algorithm == "direct",
         algorithm=algorithm,
     )
+    return products.differentiated(problem, case, pf.ConvolutionBackward, backward.convolution)
 
 
 def _shared_out(entries: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -77,4 +79,5 @@ DRIVER = Driver(
     _build,
     convolutions.CSV_FIELDS,
     parts=_parts,
+    features=("backward",),
 )

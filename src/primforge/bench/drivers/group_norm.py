@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import primforge as pf
 from primforge.bench import reference
-from primforge.bench.cases import Case
+from primforge.bench.cases import Backward, Case
 from primforge.bench.drivers import norms
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.syntax import named_sizes, options
 
 
@@ -18,6 +19,7 @@ def _build(problem: Problem) -> Case:
         problem,
         pf.GroupNorm,
         reference.group_norm,
+        Backward(pf.GroupNormBackward, backward.group_norm),
         (*problem["tag"], "any") if len(problem["tag"]) == 1 else problem.each("tag", 2),
         (problem.shape[0], groups),
         lambda src: src,
@@ -42,4 +44,5 @@ DRIVER = Driver(
     ),
     _build,
     "dir dt tag flags",
+    features=("backward",),
 )

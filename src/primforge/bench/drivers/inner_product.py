@@ -10,6 +10,7 @@ from primforge.bench import reference
 from primforge.bench.cases import Case, Operand
 from primforge.bench.drivers import products
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.reference.conversion import Array
 from primforge.bench.syntax import options, values
 from primforge.bench.syntax.values import Descriptor
@@ -51,7 +52,8 @@ def _build(problem: Problem) -> Case:
     case = Case(
         pf.InnerProduct, reference.inner_product, inputs, dst, masks={("weights", "per_oc"): 1}
     )
-    return products.finished(problem, case, math.prod(source[1:]), _multiply)
+    case = products.finished(problem, case, math.prod(source[1:]), _multiply)
+    return products.differentiated(problem, case, pf.InnerProductBackward, backward.inner_product)
 
 
 DRIVER = Driver(
@@ -70,4 +72,5 @@ DRIVER = Driver(
     _descriptor,
     _build,
     "dir sdt bia_dt stag wtag dtag",
+    features=("backward",),
 )

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 import primforge as pf
 from primforge.bench import fills, reference
-from primforge.bench.cases import Case, Operand
+from primforge.bench.cases import Backward, Case, Operand
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.reference.conversion import Array
 from primforge.bench.syntax import options, values
 from primforge.bench.syntax.options import Option
@@ -47,6 +48,9 @@ def _build(problem: Problem) -> Case:
         scales_result=True,
         saved=statistics if problem["dir"] != "FWD_I" and "G" not in flags else {},
         saved_reference=expected_statistics,
+        backward=Backward(
+            pf.LayerNormBackward, backward.layer_norm, tuple(statistics), unread=("shift",)
+        ),
     )
 
 
@@ -66,4 +70,5 @@ DRIVER = Driver(
     values.shapes("128x1x1024"),
     _build,
     "dir dt tag stat_tag flags eps",
+    features=("backward",),
 )

@@ -6,8 +6,9 @@ import math
 
 import primforge as pf
 from primforge.bench import fills, reference
-from primforge.bench.cases import Case, Operand
+from primforge.bench.cases import Backward, Case, Operand
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.syntax import named_sizes, options, values
 from primforge.bench.syntax.options import Option
 
@@ -25,7 +26,14 @@ def _build(problem: Problem) -> Case:
     dst = Operand(problem.shape, types[1], tags[1], strides[1])
     parameters = {"size": size, "alpha": alpha, "beta": beta, "k": k}
     parameters["within_channel"] = problem["alg"] == "WITHIN"
-    return Case(pf.Lrn, reference.lrn, {"src": src}, dst, parameters)
+    return Case(
+        pf.Lrn,
+        reference.lrn,
+        {"src": src},
+        dst,
+        parameters,
+        backward=Backward(pf.LrnBackward, backward.lrn),
+    )
 
 
 DRIVER = Driver(
@@ -41,4 +49,5 @@ DRIVER = Driver(
     named_sizes.reader("mb2ic16ih9ls5beta0.75", named_sizes.plain, optional=_DEFAULTS),
     _build,
     "dir dt tag alg",
+    features=("backward",),
 )

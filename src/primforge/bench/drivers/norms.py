@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from primforge.bench import fills, reference
-from primforge.bench.cases import Case, Operand
+from primforge.bench.cases import Backward, Case, Operand
 from primforge.bench.problems import Problem
 from primforge.bench.reference.conversion import Array
 from primforge.bench.syntax.values import Shape
@@ -19,6 +20,7 @@ def case_of(
     problem: Problem,
     primitive: Callable[..., Any],
     expected: Callable[..., reference.Expected],
+    backward: Backward,
     tags: tuple[str, ...],
     statistics_shape: Shape,
     gather: Callable[[Array], Array],
@@ -52,4 +54,5 @@ def case_of(
         {"eps": problem.descriptor.parameters["eps"], **parameters},
         saved=statistics if problem["dir"] != "FWD_I" and "G" not in flags else {},
         saved_reference=expected_statistics,
+        backward=replace(backward, reuses=tuple(statistics), unread=("shift",)),
     )

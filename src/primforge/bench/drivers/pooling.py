@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import primforge as pf
 from primforge.bench import fills, reference
-from primforge.bench.cases import Case, Operand
+from primforge.bench.cases import Backward, Case, Operand
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.syntax import named_sizes, options, values
 from primforge.bench.syntax.named_sizes import Entries
 from primforge.bench.syntax.options import Option
@@ -42,7 +43,20 @@ def _build(problem: Problem) -> Case:
     src = Operand(problem.shape, types[0], tags[0], strides[0], fill)
     dst = Operand(problem.result_shape, types[1], tags[1], strides[1])
     parameters = {"algorithm": _ALGORITHMS[problem["alg"]], **problem.descriptor.parameters}
-    return Case(pf.Pooling, reference.pooling, {"src": src}, dst, parameters)
+    saved = {}
+    if problem.is_backward and problem["alg"] == "max":
+        # A batch of no fixed size spares the planning.
+        forward = pf.Pooling(pf.Desc((None, *src.shape[1:]), src.dtype), **parameters, save=True)
+        saved["workspace"] = Operand(dst.shape, forward.desc("workspace").dtype, dst.tag)
+    return Case(
+        pf.Pooling,
+        reference.pooling,
+        {"src": src},
+        dst,
+        parameters,
+        saved=saved,
+        backward=Backward(pf.PoolingBackward, backward.pooling, tuple(saved), unread=("src",)),
+    )
 
 
 DRIVER = Driver(
@@ -59,4 +73,5 @@ DRIVER = Driver(
     named_sizes.reader("mb2ic16ih9kh3sh2", _describe, per_axis="ioksdp"),
     _build,
     "dir sdt tag alg",
+    features=("backward",),
 )

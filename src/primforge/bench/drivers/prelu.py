@@ -6,8 +6,9 @@ from typing import Any
 
 import primforge as pf
 from primforge.bench import fills, reference
-from primforge.bench.cases import Case, Operand, widened
+from primforge.bench.cases import Backward, Case, Operand, widened
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.syntax import options, values
 
 
@@ -24,7 +25,17 @@ def _build(problem: Problem) -> Case:
         "src": Operand(shape, types[0], tags[0], strides[0], fills.steps(12, 0.25)),
         "weights": Operand(slopes, types[1], tags[1], strides[1], fills.slopes),
     }
-    return Case(pf.Prelu, reference.prelu, inputs, Operand(shape, types[2], tags[2], strides[2]))
+    terms = inputs["src"].count / max(1, inputs["weights"].count)
+    density = fills.density_for(terms, 8, fills.resolution(types[1]), cancelling=True)
+    # However long the weights' sums, enough is left to check the source's gradient.
+    fill = fills.thinned(fills.nonzero(3), min(1 - density, 0.75))
+    return Case(
+        pf.Prelu,
+        reference.prelu,
+        inputs,
+        Operand(shape, types[2], tags[2], strides[2]),
+        backward=Backward(pf.PreluBackward, backward.prelu, fill=fill),
+    )
 
 
 DRIVER = Driver(
@@ -38,4 +49,5 @@ DRIVER = Driver(
     values.shapes("2x16x3x4:1x16x1x1", 2, 2),
     _build,
     "dir sdt stag",
+    features=("backward",),
 )

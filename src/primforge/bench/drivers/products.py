@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from primforge.bench import fills
-from primforge.bench.cases import Case, Operand
+from primforge.bench.cases import Backward, Case, Operand
 from primforge.bench.problems import Problem
 from primforge.bench.reference import Expected
 from primforge.bench.reference.attributes import Attributes
@@ -36,7 +36,7 @@ def types(problem: Problem) -> tuple[str, ...]:
 
 def bias(problem: Problem, outputs: int) -> dict[str, Operand]:
     """A layer's, if it has one."""
-    dtype = problem["bia-dt"] or (problem["dir"] == "FWD_B" and "f32")
+    dtype = problem["bia-dt"] or (problem["dir"] in ("FWD_B", "BWD_WB") and "f32")
     return {"bias": Operand((outputs,), dtype)} if dtype else {}
 
 
@@ -66,6 +66,32 @@ def finished(
     return replace(case, reference=_exactly(multiply, case), reference_elements=widened)
 
 
+def differentiated(
+    problem: Problem, case: Case, primitive: Callable[..., Any], reference: Callable[..., Any]
+) -> Case:
+    """With its backward pass, whose `diff_dst` is thinned until the sums fit the gradients."""
+    if not problem.is_backward:
+        return case
+    wanted = [name for name in problem.wanted(case.inputs) if name in _SIDES]
+    density = min(
+        fills.density_for(
+            case.operations / 2 / max(1, each.count),
+            _TERM_SIZE,
+            fills.resolution(each.dtype),
+            cancelling=fills.has_sign(DTYPES[case.dst.dtype]),
+        )
+        for each in map(case.inputs.__getitem__, wanted)
+    )
+    backward = Backward(
+        primitive,
+        reference,
+        unread=("bias", *wanted) if len(wanted) == 1 else ("bias",),
+        fill=fills.steps(_LARGEST, density=density),
+        operations=case.operations * len(wanted),
+    )
+    return replace(case, backward=backward, reference_elements=None)
+
+
 def _filled(problem: Problem, case: Case, terms: float) -> dict[str, Any]:
     """Each side centred on its zero point, and the larger thinned until the sums fit the result."""
     scales, zero_points = problem["attr-scales"], problem["attr-zero-points"]
@@ -79,6 +105,7 @@ def _filled(problem: Problem, case: Case, terms: float) -> dict[str, Any]:
         room *= scale("dst") / scale("src") / scale("wei")
     cancelling = any(fills.has_sign(DTYPES[case.inputs[name].dtype]) for name in _SIDES)
     density = fills.density_for(terms, _TERM_SIZE, room, cancelling=cancelling)
+    density = 1 if problem.is_backward else density
     inputs, larger = dict(case.inputs), max(_SIDES, key=lambda name: case.inputs[name].count)
     for name, argument in _SIDES.items():
         centre = zero_points[argument].value or 0 if argument in zero_points else 0

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import primforge as pf
 from primforge.bench import fills, reference
-from primforge.bench.cases import Case, Operand
+from primforge.bench.cases import Backward, Case, Operand
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.syntax import named_sizes, options, values
 from primforge.bench.syntax.named_sizes import Entries
 from primforge.bench.syntax.options import Option
@@ -28,7 +29,14 @@ def _build(problem: Problem) -> Case:
     src = Operand(problem.shape, problem["sdt"], tags[0], strides[0], fill)
     dst = Operand(problem.result_shape, problem["ddt"], tags[1], strides[1])
     parameters = {"algorithm": problem["alg"], "sizes": dst.shape[2:]}
-    return Case(pf.Resampling, reference.resampling, {"src": src}, dst, parameters)
+    return Case(
+        pf.Resampling,
+        reference.resampling,
+        {"src": src},
+        dst,
+        parameters,
+        backward=Backward(pf.ResamplingBackward, backward.resampling, unread=("src",)),
+    )
 
 
 DRIVER = Driver(
@@ -45,4 +53,5 @@ DRIVER = Driver(
     named_sizes.reader("mb2ic16ih9oh18", _describe, per_axis="io"),
     _build,
     "dir sdt ddt tag alg",
+    features=("backward",),
 )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import primforge as pf
 from primforge.bench import fills, reference
-from primforge.bench.cases import Case, Operand
+from primforge.bench.cases import Backward, Case, Operand
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.syntax import options, values
 from primforge.bench.syntax.options import Option
 
@@ -27,7 +28,14 @@ def _build(problem: Problem) -> Case:
     src = Operand(problem.shape, types[0], tags[0], strides[0], fill)
     dst = Operand(problem.shape, types[1], tags[1], strides[1])
     parameters = {"groups": _groups(problem), "axis": problem["axis"]}
-    return Case(pf.Shuffle, reference.shuffle, {"src": src}, dst, parameters)
+    return Case(
+        pf.Shuffle,
+        reference.shuffle,
+        {"src": src},
+        dst,
+        parameters,
+        backward=Backward(pf.ShuffleBackward, backward.shuffle, unread=("src",), fill=fill),
+    )
 
 
 DRIVER = Driver(
@@ -43,4 +51,5 @@ DRIVER = Driver(
     values.shapes("2x16x3x4"),
     _build,
     "dir dt tag group axis",
+    features=("backward",),
 )

@@ -8,8 +8,9 @@ import numpy as np
 
 import primforge as pf
 from primforge.bench import fills, reference
-from primforge.bench.cases import Case, Operand
+from primforge.bench.cases import Backward, Case, Operand
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.reference.conversion import Array
 from primforge.bench.syntax import options, values
 from primforge.bench.syntax.options import Option
@@ -54,7 +55,15 @@ def _build(problem: Problem) -> Case:
     src = Operand(problem.shape, problem["sdt"], problem["stag"], strides[0], fill)
     dst = Operand(problem.shape, problem["ddt"], problem["dtag"], strides[1])
     parameters = {"axis": axis, "log": algorithm == "LOGSOFTMAX", "inf_as_zero": masks_rows}
-    return Case(pf.Softmax, reference.softmax, {"src": src}, dst, parameters, scales_result=True)
+    return Case(
+        pf.Softmax,
+        reference.softmax,
+        {"src": src},
+        dst,
+        parameters,
+        scales_result=True,
+        backward=Backward(pf.SoftmaxBackward, backward.softmax, ("dst",), needs_source=False),
+    )
 
 
 DRIVER = Driver(
@@ -74,4 +83,5 @@ DRIVER = Driver(
     values.shapes("2x16x3x4"),
     _build,
     "dir sdt ddt stag dtag alg axis",
+    features=("backward",),
 )

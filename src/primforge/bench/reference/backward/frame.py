@@ -91,18 +91,14 @@ def _before_post_ops(
     steps: Sequence[PostOp],
     forward: Callable[[Sequence[PostOp]], Estimate],
     result: Estimate | None,
-) -> tuple[Estimate, dict[str, Callable[[], Estimate]]]:
-    """And the gradients of the operands that are added."""
-    operands: dict[str, Callable[[], Estimate]] = {}
+) -> Estimate:
     for place, step in reversed(list(enumerate(steps))):
-        if isinstance(step, Binary) and step.algorithm == "add":
-            operands[f"post{place}"] = partial(summed_to, gradient, np.shape(step.operand))
         is_plain_relu = isinstance(step, Eltwise) and step.algorithm == "relu" and not step.alpha
         if result is not None and is_plain_relu and place == len(steps) - 1:
             gradient *= slope_at_result(result, "relu")
         else:
             gradient *= _slope(step, partial(forward, steps[:place]), gradient.work)
-    return gradient, operands
+    return gradient
 
 
 def backward_of(
@@ -155,7 +151,7 @@ def backward_of(
                 return forward(**given, **attributes).estimate.as_float()
 
             result = kept.pop("dst", None) if post_ops else None
-            gradient, operands = _before_post_ops(gradient, post_ops, value_after, result)
+            gradient = _before_post_ops(gradient, post_ops, value_after, result)
             if dropout is not None and not drops_inside:
                 gradient = Attributes(dropout=dropout).finish(gradient, work).estimate
                 kept.pop("dst", None)
@@ -165,7 +161,7 @@ def backward_of(
                 ).as_float()
                 for name, each in stored.items()
             }
-            found = {**rule(Upstream(gradient, kept, dropout), **given | reals), **operands}
+            found = rule(Upstream(gradient, kept, dropout), **given | reals)
 
             def finished(name: str) -> Expected:
                 value = found[name]()
