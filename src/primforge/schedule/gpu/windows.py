@@ -53,7 +53,7 @@ class Walk(NamedTuple):
     columns: Vectors
 
 
-class _Windows:
+class Windows:
     """From a result's coordinates and a tap to places in the stage."""
 
     def __init__(self, kernel: GroupKernel, geometry: Geometry) -> None:
@@ -147,7 +147,7 @@ class TiledRecipe(NamedTuple):
 class _Tiled(TiledProduct):
     def __init__(self, recipe: TiledRecipe, gpu: GpuCapabilities) -> None:
         super().__init__(recipe.product, gpu, rank=4)
-        self.windows, self.may_miss = _Windows(self.kernel, recipe.geometry), recipe.may_miss
+        self.windows, self.may_miss = Windows(self.kernel, recipe.geometry), recipe.may_miss
 
     def finish(self, totals: list[list[Expr]]) -> None:
         """An infinite weight times a stand-in zero is a false NaN, so a NaN is worked out anew."""
@@ -212,7 +212,7 @@ class DirectRecipe(NamedTuple):
 
 def _generate_direct(recipe: DirectRecipe, gpu: GpuCapabilities) -> GroupKernel:
     kernel = group_kernel("direct_window", recipe.threads, recipe.long)
-    operands, windows = Operands(kernel, gpu, recipe.patterns), _Windows(kernel, recipe.geometry)
+    operands, windows = Operands(kernel, gpu, recipe.patterns), Windows(kernel, recipe.geometry)
     flat = (kernel.group * recipe.threads + kernel.thread) * recipe.walk.columns.lanes
     with kernel.when(flat < kernel.argument("elements")):
         digits = unflatten(kernel, "elements", flat, len(recipe.order))
@@ -221,14 +221,14 @@ def _generate_direct(recipe: DirectRecipe, gpu: GpuCapabilities) -> GroupKernel:
     return kernel
 
 
-class _Framed(NamedTuple):
+class Framed(NamedTuple):
     frame: Frame
     geometry: Geometry
     finished: list[str]
     nanoseconds: float
 
 
-def _framed(stage: WindowProduct, setting: Setting) -> _Framed:
+def framed(stage: WindowProduct, setting: Setting) -> Framed:
     (names, loops), sizes, slides = loops_of(stage), Sizes.of(stage), stage.windows
     offsets = [stage.accesses[name].layout.offset for name in names]
     frame = Frame(stage.accesses, names, loops, offsets, stage.scalars, setting)
@@ -250,7 +250,17 @@ def _framed(stage: WindowProduct, setting: Setting) -> _Framed:
     finished = [name for each in writes for name in (each.name, *operand_names(each.value))]
     terms = math.prod(most_taps(stage)) * sizes.depth + 1
     operations = 2 * sizes.pixels * stage.shape[stage.axes.column] * terms
-    return _Framed(frame, geometry, finished, operations / products.OPERATIONS_PER_NANOSECOND)
+    return Framed(frame, geometry, finished, operations / products.OPERATIONS_PER_NANOSECOND)
+
+
+def may_miss(stage: WindowProduct) -> bool:
+    return any(
+        taps > 1
+        or each.padding > 0
+        or each.spacing > 1
+        or (count - 1) * each.stride - each.padding >= size
+        for each, size, count, taps in zip(stage.windows, *Sizes.of(stage)[1:4], strict=True)
+    )
 
 
 def implicit_product(stage: WindowProduct, setting: Setting) -> Launch | Declined:
@@ -260,7 +270,7 @@ def implicit_product(stage: WindowProduct, setting: Setting) -> Launch | Decline
         return Declined(f"a group has fewer than {_FEWEST_COLUMNS} results to share a fetch")
     if 16 * math.prod(most_taps(stage)) < math.prod(sizes.taps):
         return Declined("most taps miss the source")
-    frame, geometry, finished, time = _framed(stage, setting)
+    frame, geometry, finished, time = framed(stage, setting)
     side, cell, slice_depth = products.tiling(
         sizes.groups, sizes.pixels, sizes.columns, maths.total.dtype, setting
     )
@@ -289,14 +299,7 @@ def implicit_product(stage: WindowProduct, setting: Setting) -> Launch | Decline
         f"{sizes.groups} x ({pixels} x {terms} by {terms} x {sizes.columns}), "
         f"tiles of {side * cell} x {side * cell}, {cell} x {cell} a thread"
     )
-    may_miss = any(
-        taps > 1
-        or each.padding > 0
-        or each.spacing > 1
-        or (count - 1) * each.stride - each.padding >= size
-        for each, size, count, taps in zip(stage.windows, *sizes[1:4], strict=True)
-    )
-    recipe = TiledRecipe(product, geometry, may_miss)
+    recipe = TiledRecipe(product, geometry, may_miss(stage))
     return Launch(
         "implicit_product", detail, _generate_tiled, recipe, frame.arguments, groups, time
     )
@@ -305,7 +308,7 @@ def implicit_product(stage: WindowProduct, setting: Setting) -> Launch | Decline
 def direct_window(stage: WindowProduct, setting: Setting) -> Launch:
     """Neighbouring threads write neighbouring results."""
     sizes, axes, maths = Sizes.of(stage), stage.axes, stage.maths
-    frame, geometry, finished, time = _framed(stage, setting)
+    frame, geometry, finished, time = framed(stage, setting)
     own = (0, *axes.result, axes.column)
     order = sorted(
         own, key=lambda axis: -frame.axes[axis].distance(0) if stage.shape[axis] > 1 else -math.inf

@@ -1,0 +1,355 @@
+"""The rules that fit `gradient_tiles` to a problem: its form, its blocks and its parts.
+
+All of them bear on the order of a sum, so none looks at the number of cores.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from primforge.core.dtypes import BF16, F32, S64, U16, U32
+from primforge.core.layout import Dimension
+from primforge.ir.capabilities import Capabilities, DotProduct
+from primforge.ir.expr import Expr
+from primforge.ir.launch import Address, Launch, Schedule
+from primforge.ir.stage import Access, Fold, WindowProduct, operand, operand_names
+from primforge.schedule.blocks import ceiling, even_block, power_of_two, round_up
+from primforge.schedule.cpu import gradient_tiles, sweeps
+from primforge.schedule.cpu.gradient_tiles import ROW_WORDS, STAGED_RIGHT, Form, GradientRecipe
+from primforge.schedule.cpu.narrowing import bfloat_instruction
+from primforge.schedule.cpu.panels import tile_height, tile_vectors
+from primforge.schedule.cpu.planes import plane
+from primforge.schedule.cpu.vectors import CACHE_LINE
+from primforge.schedule.cpu.window_blocks import STAGED, SUMS, BlockRecipe, Sweep
+from primforge.schedule.cpu.window_regions import TABLE_MARGIN
+from primforge.schedule.patterns import Blocked, Pattern, describe, grid
+from primforge.schedule.window_gradients import finished_names, in_parts, with_groups_merged
+from primforge.schedule.windows import Sizes, loops_of, stored, window_arguments
+
+_FEW_ROWS = 16
+_FEW_CHANNELS, _FEW_LANES = 4, 16
+_FEWEST_PIXELS, _MOST_PIXELS = 64, 256
+_MOST_PARTS = 64
+_CYCLES_PER_NANOSECOND = 4
+_MOVING = 6
+"""Cycles for a vector to come from beyond the second cache, in which one multiplies a vector."""
+_WORTH_SHARING = 40_000
+"""Cycles of work."""
+_CORES = {2: 1.0, 4: 0.25, 16: 0.25, 64: 0.1}
+"""One cut must serve every machine, so its times on these many cores are weighed together."""
+
+
+def _along(access: Access, axis: int, dimension: Dimension, moved: int = 0) -> Access:
+    dimensions = list(access.layout.dimensions)
+    dimensions[axis] = dimension
+    layout = access.layout._replace(
+        dimensions=tuple(dimensions), offset=access.layout.offset + moved
+    )
+    return access._replace(layout=layout)
+
+
+def _without_idle_strides(stage: WindowProduct) -> WindowProduct:
+    """A lone tap that skips pixels reads a strided view, so that staging skips them too."""
+    accesses, shape, windows = dict(stage.accesses), list(stage.shape), list(stage.windows)
+    names = operand_names(stage.maths.left)
+    for number, (axis, taps) in enumerate(zip(stage.axes.source, stage.axes.taps, strict=True)):
+        stride, _, padding, _ = windows[number]
+        own = {name: accesses[name].layout.dimensions[axis] for name in names}
+        if shape[taps] == 1 and not padding and not any(each.blocks for each in own.values()):
+            shape[axis] = ceiling(shape[axis], stride)
+            windows[number] = windows[number]._replace(stride=1)
+            for name, each in own.items():
+                view = Dimension(shape[axis], each.stride * stride)
+                accesses[name] = _along(accesses[name], axis, view)
+    return stage._replace(shape=tuple(shape), accesses=accesses, windows=tuple(windows))
+
+
+def _in_pairs(stage: WindowProduct, cpu: Capabilities) -> tuple[WindowProduct, DotProduct | None]:
+    """Two images have the same taps at each pixel, so they can share the words of a `dot`."""
+    dot, accesses, words = bfloat_instruction(cpu), dict(stage.accesses), []
+    if dot is None or stage.maths.total.dtype is not F32 or stage.shape[0] % 2:
+        return stage, None
+    for side in stage.maths[:2]:
+        access, name = stored(stage, side), operand_names(side)[0]
+        images = access.layout.dimensions[0]
+        if side.operation != "operand" or access.dtype is not BF16 or images.blocks:
+            return stage, None
+        pairs, names = Dimension(images.size // 2, 2 * images.stride), (name, f"{name}, odd")
+        for number, each in enumerate(names):
+            accesses[each] = _along(access._replace(dtype=U16), 0, pairs, number * images.stride)
+        low, high = (operand(each, U16).cast(U32) for each in names)
+        words.append((low | high << 16).bitcast(F32))
+    maths = stage.maths._replace(left=words[0], right=words[1], sides=None)
+    shape = (stage.shape[0] // 2, *stage.shape[1:])
+    return stage._replace(shape=shape, accesses=accesses, maths=maths), dot
+
+
+def _groups_to_merge(sizes: Sizes, lanes: int) -> int:
+    """Small groups share a vector. The products between them are computed, and thrown away."""
+    if sizes.columns == sizes.depth == 1:
+        return 1
+    most = max(1, lanes // sizes.columns)
+    return max(count for count in range(1, most + 1) if sizes.groups % count == 0)
+
+
+def _is_contiguous(stage: WindowProduct, axis: int) -> bool:
+    """Whether the epilogue can take vectors along an axis of the weights."""
+    accesses = [stage.accesses[name] for name in finished_names(stage)]
+    return accesses[0].layout.dimensions[axis].stride == 1 and not any(
+        each.layout.is_blocked or each.dtype.storage_bits < 8 for each in accesses
+    )
+
+
+class _Cut(NamedTuple):
+    """What one task takes."""
+
+    wide: int
+    tall: int
+    pixels: tuple[int, ...]
+    """A block of them, along the batch and each spatial axis."""
+    parts: int
+
+
+def _halvings(extent: int, multiple: int) -> Iterator[int]:
+    sizes = (even_block(extent, ceiling(extent, 1 << at), multiple) for at in range(32))
+    return iter(dict.fromkeys(sizes))
+
+
+class _Fitting:
+    def __init__(self, stage: WindowProduct, dot: DotProduct | None, cpu: Capabilities) -> None:
+        self.stage, self.dot, self.cpu, self.sizes = stage, dot, cpu, Sizes.of(stage)
+        self.dtype, sizes, axes = stage.maths.total.dtype, self.sizes, stage.axes
+        self.lanes, self.taps = cpu.lanes(self.dtype), math.prod(sizes.taps)
+        self.form: Form = self._form()
+        self.groups, self.wide, self.tall = {
+            "lanes": (1, sizes.groups, 1),
+            "columns": (sizes.groups, sizes.columns, sizes.depth),
+            "depth": (sizes.groups, sizes.depth, sizes.columns),
+        }[self.form]
+        self.wide_axis = axes.depth if self.form == "depth" else axes.column
+        self.vectors = tile_vectors(self.wide, self.dtype, cpu)
+        if self.form == "lanes" and self.wide % self.lanes == 0:
+            counts = range(cpu.registers // 8, 0, -1)
+            self.vectors = next(each for each in counts if self.wide // self.lanes % each == 0)
+        self.width = self.vectors * self.lanes
+        self.has_few_channels = (
+            self.form == "columns" and sizes.groups == 1 and sizes.depth <= _FEW_CHANNELS
+        )
+
+    def _form(self) -> Form:
+        sizes, lanes = self.sizes, self.lanes
+        if sizes.columns == sizes.depth == 1:
+            return "lanes"
+
+        def time(wide: int, rows: int, axis: int) -> float:
+            vectors = tile_vectors(wide, self.dtype, self.cpu)
+            height = min(rows, tile_height(vectors, self.cpu))
+            cycles = max(height * vectors, height + vectors + 2, 4)
+            per_pixel = ceiling(wide, vectors * lanes) * rows / height * cycles
+            moving = 4 * _MOVING * wide * rows / lanes * (not _is_contiguous(self.stage, axis))
+            return per_pixel * sizes.pixels + moving
+
+        axes = self.stage.axes
+        by_depth = self.taps * time(sizes.depth, sizes.columns, axes.depth)
+        by_columns = time(sizes.columns, self.taps * sizes.depth, axes.column)
+        return "depth" if by_depth < by_columns else "columns"
+
+    def is_in_place(self, side: Expr, axis: int) -> bool:
+        """A side that is used only a few times does not pay for its staging."""
+        _, dtype, layout = stored(self.stage, side)
+        is_plain = side.operation == "operand" and dtype is self.dtype and not layout.is_blocked
+        is_plain &= layout.dimensions[axis].stride == 1
+        return is_plain and self.form == "lanes" and self.wide % self.width == 0
+
+    def lines(self, wide: int, tall: int) -> tuple[int, int]:
+        """The numbers that are staged for a pixel of the source, and for one of the right side."""
+        source, right = {"lanes": (wide, wide), "columns": (tall, wide), "depth": (wide, tall)}[
+            self.form
+        ]
+        line = CACHE_LINE * 8 // self.dtype.bits
+        # An odd number of lines puts neighbouring pixels in different sets of a cache.
+        source, right = ((ceiling(each, line) | 1) * line for each in (source, right))
+        return self.sizes.depth if self.has_few_channels else source, right
+
+    def reach(self, pixels: Sequence[int]) -> list[int]:
+        """Of the source that a block meets, the most along each axis."""
+        sizes = self.sizes
+        along = zip(self.stage.windows, sizes.source, sizes.taps, pixels[1:], strict=True)
+        return [pixels[0]] + [
+            min(size, (count - 1) * each.stride + (taps - 1) * each.dilation + 1)
+            for each, size, taps, count in along
+        ]
+
+    def pixel_block(self, wide: int, tall: int) -> tuple[int, ...]:
+        """Both sides of it stay in the second cache."""
+        (source, right), most = self.lines(wide, tall), _MOST_PIXELS
+        while True:
+            block, left = [], most
+            for extent in reversed((self.sizes.batch, *self.sizes.result)):
+                block.insert(0, even_block(extent, left))
+                left = max(1, left // block[0])
+            staged = math.prod(self.reach(block)) * source + math.prod(block) * right
+            share = 4 * self.dtype.bytes_for(staged) / self.cpu.level2_bytes
+            if share <= 1 or most == 1 or (most <= _FEWEST_PIXELS and share <= 32):
+                return tuple(block)
+            most = most * 3 // 4
+
+    def block_counts(self, pixels: Sequence[int]) -> list[int]:
+        return list(map(ceiling, (self.sizes.batch, *self.sizes.result), pixels))
+
+    def tasks(self, cut: _Cut) -> list[int]:
+        counts = [ceiling(self.wide, cut.wide), ceiling(self.tall, cut.tall)]
+        return [cut.parts, self.groups, *counts[:: -1 if self.form == "depth" else 1]]
+
+    def cycles(self, cut: _Cut) -> float:
+        """Of the longest task, with its share of joining the parts."""
+        sums = self.taps * cut.tall * cut.wide / self.lanes
+        source, right = self.lines(cut.wide, cut.tall)
+        pixels, blocks = math.prod(cut.pixels), math.prod(self.block_counts(cut.pixels))
+        staged = (math.prod(self.reach(cut.pixels)) * source + pixels * right) / self.lanes
+        fits = self.dtype.bytes_for(int(sums * self.lanes)) <= self.cpu.level2_bytes * 3 // 8
+        block = sums * (pixels + (3 if fits else 2 * _MOVING)) + staged * _MOVING
+        return ceiling(blocks, cut.parts) * block + sums * _MOVING * (3 if cut.parts > 1 else 1)
+
+    def cut(self) -> _Cut:
+        def time(cut: _Cut) -> float:
+            tasks, each = math.prod(self.tasks(cut)), self.cycles(cut)
+            most = 1 + int(tasks * each) // _WORTH_SHARING
+            turns = (ceiling(tasks, min(cores, most)) * weight for cores, weight in _CORES.items())
+            return each * sum(turns)
+
+        cuts = []
+        for wide, tall in itertools.product(
+            _halvings(self.wide, self.width), _halvings(self.tall, min(self.tall, _FEW_ROWS))
+        ):
+            sums = self.dtype.bytes_for(self.taps * wide * tall)
+            if sums <= self.cpu.level2_bytes or (wide <= self.width and tall <= _FEW_ROWS):
+                pixels = self.pixel_block(wide, tall)
+                most = min(math.prod(self.block_counts(pixels)), _MOST_PARTS)
+                cuts += [_Cut(wide, tall, pixels, 1 << at) for at in range(most.bit_length())]
+        return min(cuts, key=time)
+
+    def staging(
+        self, side: Expr, patterns: Sequence[Pattern], pixels: int, axis: int
+    ) -> Sweep | None:
+        if self.is_in_place(side, axis):
+            return None
+        stage, read = self.stage, [each for each in patterns if each.name in operand_names(side)]
+        if self.has_few_channels and axis == stage.axes.channel:
+            count = self.sizes.depth
+            steps = {
+                name: [stage.accesses[name].layout.dimensions[at][1:3] for at in (pixels, axis)]
+                for name, dtype, *_ in read
+                if dtype.storage_bits >= 8
+            }
+            dense = tuple(name for name in steps if steps[name] == [(count, ()), (1, ())])
+            return Sweep(pixels, False, (_FEW_LANES,), count, dense)
+        across = [each for each in read if sweeps.lies_across(each, pixels, axis)]
+        transposes = bool(across) and stage.shape[pixels] >= sweeps.transpose_height(across)
+        lanes = min(self.lanes, max(4, power_of_two(stage.shape[axis])))
+        return Sweep(axis, transposes, (lanes,))
+
+    def recipe(self, patterns: Sequence[Pattern], cut: _Cut) -> GradientRecipe:
+        stage, axes, sizes, rank = self.stage, self.stage.axes, self.sizes, len(self.stage.shape)
+        # Tasks start at multiples of these, which tells whether a vector lies within one block.
+        starts = math.gcd(cut.wide, *[cut.tall] * (cut.tall < self.tall))
+        starts = math.gcd(starts, *(sizes.columns, sizes.depth) * (self.groups > 1))
+
+        def aligned(pattern: Pattern) -> Pattern:
+            steps = [
+                step._replace(run=math.gcd(step.run, starts if axis in channels else 1))
+                if isinstance(step, Blocked)
+                else step
+                for axis, step in enumerate(pattern.steps)
+            ]
+            return pattern._replace(steps=tuple(steps))
+
+        channels = axes.channel, axes.column
+        planes = (
+            plane(STAGED, self.dtype, rank, (0, *axes.source), axes.channel),
+            plane(STAGED_RIGHT, self.dtype, rank, (0, *axes.result), axes.column),
+            plane(SUMS, self.dtype, rank, range(axes.column, rank), self.wide_axis),
+        )
+        blocks = BlockRecipe(
+            stage.maths, (*map(aligned, patterns), *planes), len(stage.windows), None, False,
+            self.staging(stage.maths.left, patterns, axes.source[-1], axes.channel),
+            None, (), False,
+        )  # fmt: skip
+        height = tile_height(self.vectors, self.cpu)
+        mixes_taps = self.form != "depth" and self.taps > 1 and self.tall < _FEW_ROWS
+        return GradientRecipe(
+            blocks, self.staging(stage.maths.right, patterns, axes.result[-1], axes.column),
+            self.form, height, self.vectors, mixes_taps, self.dot,
+        )  # fmt: skip
+
+    def lay_out(
+        self, arguments: dict[Hashable, Address | float], recipe: GradientRecipe, cut: _Cut
+    ) -> int:
+        """Add the arguments that place everything in scratch, and give its bytes."""
+        axes, sizes = self.stage.axes, {}
+        tall_axis = axes.column + axes.depth - self.wide_axis
+        source, right = self.lines(cut.wide, cut.tall)
+        planes = [
+            (STAGED, (0, *axes.source), self.reach(cut.pixels), source, recipe.blocks.staging),
+            (STAGED_RIGHT, (0, *axes.result), cut.pixels, right, recipe.right_staging),
+            (SUMS, (*axes.taps, tall_axis), (*self.sizes.taps, cut.tall), cut.wide, True),
+        ]
+        for name, own, extents, line, is_used in planes:
+            for axis, extent in reversed(list(zip(own, extents, strict=True))):
+                arguments[name, axis], line = line, line * extent
+            arguments[name, "size"] = count = line * bool(is_used)
+            sizes[name] = self.dtype.bytes_for(count + _FEW_CHANNELS * _FEW_LANES)
+        table = S64.bytes_for(math.prod(cut.pixels) + TABLE_MARGIN)
+        rows = S64.bytes_for(ROW_WORDS * cut.tall * (self.taps if recipe.mixes_taps else 1))
+        end = 0
+        for name, size in {**sizes, "offsets": table, "indices": table, "rows": rows}.items():
+            arguments[name], end = end, end + round_up(size, CACHE_LINE)
+        arguments |= {("block", self.wide_axis): cut.wide, ("block", tall_axis): cut.tall}
+        return end
+
+    def launch(self, cut: _Cut) -> Launch:
+        stage, (names, loops) = self.stage, loops_of(self.stage)
+        offsets = [stage.accesses[name].layout.offset for name in names]
+        patterns, arguments = describe(
+            stage.accesses, names, loops, offsets, stage.scalars, inner=len(loops), lane_axes=()
+        )
+        recipe, counts = self.recipe(patterns, cut), self.block_counts(cut.pixels)
+        arguments |= window_arguments(stage) | {"blocks": math.prod(counts)}
+        arguments["group_columns"] = stage.shape[stage.axes.column] // self.groups
+        for axis, size, count in zip((0, *stage.axes.result), cut.pixels, counts, strict=True):
+            arguments["block", axis], arguments["blocks", axis] = size, count
+        scratch_bytes, tasks = (
+            self.lay_out(arguments, recipe, cut),
+            grid(arguments, self.tasks(cut)),
+        )
+        detail = (
+            f"tiles of {recipe.height} x {self.width} along the {self.form}"
+            f"{f' by {self.dot.instruction}' if self.dot else ''}, blocks of {cut.pixels} pixels "
+            f"x {cut.tall} x {cut.wide}, in {cut.parts} part{'s' * (cut.parts > 1)}"
+        )
+        time = tasks * self.cycles(cut) / _CYCLES_PER_NANOSECOND
+        generate = gradient_tiles.generate
+        return Launch(
+            "weights_gradient", detail, generate, recipe, arguments, tasks, time, scratch_bytes
+        )
+
+
+def weights_gradient(
+    stage: WindowProduct, cpu: Capabilities, schedule: Schedule
+) -> tuple[Launch, Fold | None]:
+    """Any types and layouts. The fold comes last: it joins the parts, if need be."""
+    stage, dot, sizes = _without_idle_strides(stage), None, Sizes.of(stage)
+    if sizes.columns * sizes.depth > 1:
+        stage, dot = _in_pairs(stage, cpu)
+    merged = _groups_to_merge(sizes, cpu.lanes(stage.maths.total.dtype))
+    fitting, axes = _Fitting(with_groups_merged(stage, merged), dot, cpu), stage.axes
+    cut = fitting.cut()
+    if cut.parts == merged == 1 and _is_contiguous(stage, fitting.wide_axis):
+        return fitting.launch(cut), None
+    order = [axes.column, *axes.taps, axes.depth]
+    order = order if fitting.form == "depth" else [*order[1:], axes.column]
+    fitting.stage, joining = in_parts(stage, cut.parts, [0, *order], schedule, merged)
+    return fitting.launch(cut), joining
