@@ -69,6 +69,7 @@ from primforge.api.functions import (
 )
 from primforge.api.quantizing import Dynamic
 from primforge.api.randomness import Dropout, Stochastic
+from primforge.api.rnn import Rnn, RnnBackward, rnn, rnn_backward
 from primforge.api.tensor import Tensor, asarray
 from primforge.api.threads import get_num_threads, set_num_threads
 from primforge.api.vision_classes import (
@@ -145,6 +146,8 @@ __all__ = [
     "Reorder",
     "Resampling",
     "ResamplingBackward",
+    "Rnn",
+    "RnnBackward",
     "Shuffle",
     "ShuffleBackward",
     "Softmax",
@@ -190,6 +193,8 @@ __all__ = [
     "reorder",
     "resampling",
     "resampling_backward",
+    "rnn",
+    "rnn_backward",
     "set_num_threads",
     "shuffle",
     "shuffle_backward",

@@ -36,7 +36,7 @@ class AttentionBackwardOptions(AttentionOptions, _Gradients):
 
 def _saved_fields(saved: object) -> dict[str, Any]:
     fields = by_field(vars(saved) if isinstance(saved, Record) else saved, "saved")
-    if unknown := fields.keys() - _SAVED_FIELDS:
+    if unknown := fields.keys() - {*_SAVED_FIELDS, "state", "cell_state"}:
         raise unknown_name("a key of saved", min(unknown), _SAVED_FIELDS[:6])
     return fields
 

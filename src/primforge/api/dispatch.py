@@ -30,6 +30,7 @@ from primforge.core.layout import Layout
 from primforge.ops.building import real_type
 from primforge.ops.operation import Operation
 from primforge.ops.planning import may_lie_on
+from primforge.ops.recurrent.network import place_of
 from primforge.targets.cpu import team
 from primforge.targets.cpu.program import refuse_to_copy
 
@@ -44,7 +45,16 @@ _SCALAR = Layout(())
 
 
 class Record(SimpleNamespace):
-    """Several results, by name."""
+    """Several results, by name. Those named as `weights[0][1].bias` can also be reached so."""
+
+    def __getattr__(self, name: str) -> Any:
+        nested: dict[int, dict[int, dict[str, Any]]] = {}
+        for field, value in vars(self).items() if name == "weights" else ():
+            if place := place_of(field):
+                nested.setdefault(place[0], {}).setdefault(place[1], {})[place[2]] = value
+        if not nested:
+            raise AttributeError(f"the record has no {name!r}, only {', '.join(vars(self))}")
+        return [[layer[at] for at in sorted(layer)] for _, layer in sorted(nested.items())]
 
 
 class Result(NamedTuple):
@@ -174,11 +184,11 @@ class Caller:
         return None
 
     def packaged(self, results: dict[str, Any]) -> Any:
+        if not self._gives_record:
+            return results["dst"]
         if self.request.scaling:
-            return Record(**results | {"zero_point": results.get("zero_point")})
-        if fields := self.request.operation.fields:
-            return Record(**dict.fromkeys(fields) | results)
-        return Record(**results) if self._gives_record else results["dst"]
+            results = results | {"zero_point": results.get("zero_point")}
+        return Record(**self.request.operation.completed(results))
 
     def default_exporter(self) -> Callable[[Memory], object]:
         return exporter(None)

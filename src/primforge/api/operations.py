@@ -25,6 +25,7 @@ from primforge.ops.operation import Operation
 from primforge.ops.packed_matmul import PackedMatmul
 from primforge.ops.pooling import Pooling
 from primforge.ops.prelu import Prelu
+from primforge.ops.recurrent.backward import RnnBackward
 from primforge.ops.reduction import Reduction
 from primforge.ops.reorder import Reorder
 from primforge.ops.resampling import Resampling
@@ -82,5 +83,9 @@ BACKWARD: dict[str, Backward] = {
         norms.LayerNormBackward,
         products.InnerProductBackward,
         products.MatmulBackward,
+        RnnBackward,
     )
 }
+
+# Its weights are nested and its results several, so the log and its replay have no words for it.
+RNN = RnnBackward.forward

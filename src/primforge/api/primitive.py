@@ -14,7 +14,7 @@ from primforge.api.dispatch import Record, name_the_operation
 from primforge.api.engines import Engine
 from primforge.api.interchange import needs_copy
 from primforge.api.memory import Memory, pinned_view
-from primforge.api.operations import BACKWARD, OPERATIONS
+from primforge.api.operations import BACKWARD, OPERATIONS, RNN
 from primforge.api.placement import choose_device, home_of
 from primforge.api.request import Request, by_field, parse
 from primforge.api.stored_requests import stored_request
@@ -314,7 +314,7 @@ class Primitive:
                 raise Unsupported(
                     "This primitive was pickled by a later primforge. Upgrade to open it."
                 )
-            known = {**OPERATIONS, **BACKWARD}
+            known = {**OPERATIONS, **BACKWARD, RNN.name: RNN}
             public = [key for key, each in known.items() if key == each.name]
             operation = operation or known[checks.choice(state["operation"], "it", public)]
             request, library = stored_request(operation, state), plain_text(state["library"])

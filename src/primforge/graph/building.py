@@ -133,6 +133,7 @@ class Graph:
     reduction = _method(pf.reduction)
     reorder = _method(pf.reorder)
     resampling = _method(pf.resampling)
+    rnn = _method(pf.rnn)
     shuffle = _method(pf.shuffle)
     softmax = _method(pf.softmax)
     sum = _method(pf.sum)
@@ -263,7 +264,7 @@ class Graph:
             return Value(self, node)
         parts = {field: Value(self, part_of(node, field)) for field in fields}
         absent = {"zero_point": None} if request.scaling else {}
-        return Record(dst=Value(self, node), **absent | parts)
+        return Record(**operation.completed({"dst": Value(self, node), **absent, **parts}))
 
     def _apply(
         self,

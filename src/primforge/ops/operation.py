@@ -102,6 +102,10 @@ class Operation:
         """Whether every result is added to what its `out` holds."""
         return False
 
+    def completed(self, results: dict[str, Any]) -> dict[str, Any]:
+        """The fields of a record of results."""
+        return dict.fromkeys(self.fields) | results
+
     def main_names(self, names: Iterable[str]) -> list[str]:
         if self.takes_list:
             return [name for name in names if name.removeprefix("src").isdecimal()]

@@ -8,7 +8,7 @@ from typing import Any
 
 from primforge.core.layout import Layout
 from primforge.ir.expr import constant
-from primforge.ir.stage import Access, Fold, FoldMaths, Plan, Write, operand_names
+from primforge.ir.stage import Access, Fold, FoldMaths, Loop, Plan, Write, operand_names
 from primforge.maths.conversions import value_type
 from primforge.ops.building import Builder, Context, copy_stage, raw_type, temporary_like
 from primforge.ops.dynamic_scales import Scaling, plan_with_scales
@@ -80,7 +80,8 @@ def may_lie_on(plan: Plan, source: str, result: str) -> bool:
     ]
     if len(writers) != 1 or writers[0][0] != len(plan.stages) - 1:
         return False
-    stage = writers[0][1]
+    if isinstance(stage := writers[0][1], Loop):
+        return False
     written = next(access for access in stage.accesses.values() if access.buffer == result)
     read = [name for name, access in stage.accesses.items() if access.buffer == source]
     if not isinstance(stage, Fold):

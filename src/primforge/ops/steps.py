@@ -11,6 +11,7 @@ from primforge.ir.expr import Expr, constant
 from primforge.ir.stage import (
     Access,
     FoldMaths,
+    Loop,
     Plan,
     Reduce,
     Stage,
@@ -146,6 +147,7 @@ class Steps:
             names[name] = self._unused(name)
             self.temporaries[names[name]] = size
         for stage in plan.stages:
+            assert not isinstance(stage, Loop), "its stages would keep the old names"
             accesses = {
                 name: each._replace(buffer=names.get(each.buffer, each.buffer))
                 for name, each in stage.accesses.items()

@@ -133,7 +133,7 @@ class Backward(Operation):
         self.gradients(parameters[0], steps, wanted)
         for field, result in results.items():
             if wanted[field] is not result:
-                _finish(steps, context, field, wanted[field])
+                store_gradient(steps, context, field, wanted[field])
         return steps.plan()
 
     def forward_inputs(self, steps: Steps) -> dict[str, Access]:
@@ -218,7 +218,7 @@ def _dequantize(steps: Steps, name: str) -> None:
             steps.tensors.pop(name + suffix, None)
 
 
-def _finish(steps: Steps, context: Context, field: str, gradient: Access) -> None:
+def store_gradient(steps: Steps, context: Context, field: str, gradient: Access) -> None:
     """From the gradient of an input's real values to that of the stored ones, and its rounding."""
     inputs = {name: each for name, each in context.tensors.items() if name == "rounding_seed"}
     builder = Builder(
