@@ -334,7 +334,7 @@ def test_a_post_ops_parameters_default_to_zero_and_its_scale_multiplies():
         ("--sdpa 1x1x3x4:1x1x5x4:1x1x5x4", "INVALID_ARGUMENTS", "BxHxDxT"),
         ("--sdpa 3x4:4x5:5x4", "INVALID_ARGUMENTS", "BxHxDxT"),
         ("--sdpa --attr-dropout=0.5:1 1x1x3x4:1x1x4x5:1x1x5x4", "UNIMPLEMENTED", "tag undef"),
-        ("--eltwise --dir=BWD_D 2", "UNIMPLEMENTED", "backward"),
+        ("--matmul --dir=BWD_D --encoding=csr:: 2x2:2x2", "UNIMPLEMENTED", "backward"),
         ("--matmul --encoding=:packed+0.5: 2x2:2x2", "SKIPPED", "numbers of 8 bits"),
         ("--matmul --dt=s8 --encoding=packed:: 2x2:2x2", "SKIPPED", "only weights"),
         ("--matmul --encoding=csr:: --grouped=0:2:1+1 2x2:2x2x2", "SKIPPED", "sparse too"),
@@ -423,7 +423,7 @@ def test_time_command_takes_exactly_one_problem():
         with pytest.raises(pf.InvalidArgument, match="it must have one"):
             time_command(words, max_milliseconds=1)
     with pytest.raises(pf.Unsupported):
-        time_command(["--pool", "--dir=BWD_D", "ic3ih4kh2"], max_milliseconds=1)
+        time_command(["--matmul", "--encoding=::csr", "2x2:2x2"], max_milliseconds=1)
 
 
 def shown_on_a_terminal(line, stdout=None):

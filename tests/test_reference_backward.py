@@ -40,6 +40,7 @@ CASES = [
     ),
     ("lrn", {"src": IMAGE}, {"size": 3, "alpha": 2.0}),
     ("lrn", {"src": IMAGE}, {"size": 4, "alpha": 2.0, "within_channel": True}),
+    ("matmul", {"src": (2, 1, 3, 4), "weights": (3, 4, 5), "bias": (3, 1)}, {}),
     ("inner_product", {"src": IMAGE, "weights": (4, 4, 5, 4), "bias": (4,)}, {"src_scale": 0.5}),
     ("convolution", {"src": IMAGE, "weights": (6, 2, 3, 2), "bias": (6,)}, {"groups": 2, **WINDOW}),
     (

@@ -299,16 +299,16 @@ def test_a_log_replays_on_a_gpu(replay, device):
 
 
 def test_what_cannot_run_is_counted_and_named(replay):
-    backward = RELU.replace("forward_inference", "backward_data")
+    padding = COPY.replace("reorder", "zero_pad")
     huge = COPY.replace("24x40", "9000000x9000000")
     graph = "onednn_verbose,v1,graph,exec,cpu,7,sdp,a;b,,in0_f32:0,fpm:strict,kernel,backend"
-    lines = [f"{RNN},4", f"{backward},3", f"{RNN},4", f"{huge},2", f"{graph},1"]
+    lines = [f"{RNN},4", f"{padding},3", f"{RNN},4", f"{huge},2", f"{graph},1"]
     status, printed, _ = replay(LOG + "\n".join(lines))
-    head, rnn, backward, huge, graph = printed.splitlines()[-5:]
+    head, rnn, padding, huge, graph = printed.splitlines()[-5:]
     assert (status, head) == (1, "Left out: 5 lines:")
     assert "total of 2 problems" in printed
     assert rnn == "log:6: rnn cannot be run yet. (2 lines, 8.000 ms)"
-    assert backward.startswith("log:7: the backward pass of eltwise cannot be run yet.")
+    assert padding.startswith("log:7: zero_pad cannot be run yet.")
     assert re.match("log:9: .*memory", huge)
     assert graph.startswith("log:10: executions of the graph API")
 

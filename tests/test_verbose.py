@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import primforge as pf
-from primforge.api.operations import OPERATIONS
+from primforge.api.operations import BACKWARD, OPERATIONS
 from primforge.api.verbose_problems import KINDS
 from primforge.core import system
 from tests.support.logs import CASES, ones, verbose
@@ -32,7 +32,10 @@ def work():
 
 
 def test_every_operation_has_a_kind():
-    assert set(KINDS) == {operation.name for operation in OPERATIONS.values()}
+    names = {operation.name for operation in OPERATIONS.values()}
+    assert set(KINDS) == names | {
+        name for name, each in BACKWARD.items() if each.forward.name in names
+    }
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -19,7 +19,6 @@ from primforge.api.creation import Definition, implementation_of
 from primforge.api.dispatch import Caller
 from primforge.api.resolve import Placed
 from primforge.api.verbose_problems import KINDS, problem_text
-from primforge.api.verbose_tensors import Tensors
 from primforge.core.cache import BoundedCache
 from primforge.core.description import is_any
 from primforge.core.errors import Error, InvalidArgument, Unsupported, unknown_name
@@ -102,7 +101,7 @@ class Log:
             key for key, kind in KINDS.items() if search("primitive") or search(kind.name)
         }
         if not self._kinds:
-            names = " ".join(kind.name for kind in KINDS.values())
+            names = " ".join(dict.fromkeys(kind.name for kind in KINDS.values()))
             self._complain(
                 f"PRIMFORGE_VERBOSE's filter is {pattern!r}: it matches none of {names}."
             )
@@ -164,7 +163,7 @@ class Log:
         if not any(self._wants(topic, operation) for topic in ("dispatch", "create", "exec")):
             return program
         kind = KINDS[operation].name
-        problem = problem_text(Tensors(caller.request, tensors, _left_to_us(caller, tensors)))
+        problem = problem_text(caller.request, tensors, _left_to_us(caller, tensors))
         head = f"{'cpu' if backend.device is None else 'gpu'},{kind},primforge:{backend.name}"
         if self._wants("dispatch", operation):
             for candidate, verdict, stage in _verdicts(schedule):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from primforge.api import verbose_vision as vision
+from primforge.api.operations import BACKWARD
+from primforge.api.request import Request
+from primforge.api.resolve import Placed
+from primforge.api.verbose_backward import BackwardLine
 from primforge.api.verbose_tensors import Fields, Tensors, activation, number, with_rank
 from primforge.core.layout import Layout
 from primforge.core.packing import Packing
@@ -169,13 +173,22 @@ KINDS = {
     "softmax": Kind("softmax", _softmax, has_direction=True),
     "sum": Kind("sum", _sum),
 }
+KINDS |= {
+    name: KINDS[each.forward.name] for name, each in BACKWARD.items() if each.forward.name in KINDS
+}
 
 
-def problem_text(tensors: Tensors) -> str:
+def problem_text(request: Request, placed: Mapping[str, Placed], chosen: Collection[str]) -> str:
     """The five fields between a line's implementation and its time."""
-    request = tensors.request
     kind = KINDS[request.operation.name]
-    descriptors, sizes, auxiliary = kind.fields(tensors, request.parameters)
-    direction = "forward_training" if request.save else "forward_inference"
-    direction = direction if kind.has_direction else "undef"
+    if request.operation.name in BACKWARD:
+        line = BackwardLine(request, placed, chosen)
+        tensors, direction = line.tensors, line.direction
+        fields = line.completed(kind.fields(tensors, tensors.request.parameters))
+    else:
+        tensors = Tensors(request, placed, chosen)
+        fields = kind.fields(tensors, request.parameters)
+        direction = "forward_training" if request.save else "forward_inference"
+        direction = direction if kind.has_direction else "undef"
+    descriptors, sizes, auxiliary = fields
     return ",".join([direction, " ".join(descriptors), tensors.attributes(), auxiliary, sizes])

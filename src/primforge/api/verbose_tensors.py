@@ -22,6 +22,8 @@ from primforge.ops.sparse_matmul import SparseOperation
 
 _SCALED_AFTER = ("softmax", "layer_norm", "group_norm")
 """oneDNN applies the source's scale to the result of these, and we to the source."""
+GRADIENT = ".gradient"
+"""What follows an input's name in that of its gradient."""
 
 
 class Fields(NamedTuple):
@@ -49,7 +51,7 @@ def _owner(name: str) -> str:
     """The tensor that this one is spread over, or itself."""
     if name in ("bias", "dst.mask", "dst.scale", "dst.zero_point") or name.startswith("post"):
         return "dst"
-    return name.removesuffix("_scale").removesuffix("_zero_point")
+    return name.removesuffix("_scale").removesuffix("_zero_point").removesuffix(GRADIENT)
 
 
 def with_rank(layout: Layout, rank: int) -> Layout:
@@ -76,10 +78,14 @@ class Tensors:
     """The inputs and results of one call, by their buffers' names."""
 
     def __init__(
-        self, request: Request, placed: Mapping[str, Placed], chosen: Collection[str]
+        self,
+        request: Request,
+        placed: Mapping[str, Placed],
+        chosen: Collection[str],
+        rounded: Sequence[str] = ("dst",),
     ) -> None:
-        """`chosen` are those whose layout the caller left to us."""
-        self.request, self._chosen = request, chosen
+        """`chosen` are those whose layout the caller left to us. `rounded` names the results."""
+        self.request, self._chosen, self._rounded = request, chosen, rounded
         self.types = {name: each.dtype.name for name, each in placed.items()}
         self.layouts = {name: each.layout for name, each in placed.items()}
         self.given_shapes = {name: each.shape for name, each in self.layouts.items()}
@@ -226,7 +232,7 @@ class Tensors:
             if keyword in permissions:
                 found[attribute] = [permissions[keyword]]
         if "rounding_seed" in self:
-            found["rounding-mode"] = ["dst:stochastic"]
+            found["rounding-mode"] = [f"{name}:stochastic" for name in self._rounded]
         found |= self._quantizations("_scale") | self._quantizations("_zero_point")
         if scaling := self.request.scaling:
             found.setdefault("scales", []).append(self._computed_scale())

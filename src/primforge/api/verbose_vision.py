@@ -97,7 +97,8 @@ def pooling(tensors: Tensors, parameters: tuple[Any, ...]) -> Fields:
     kernel = spread(kernel, tensors.rank("src") - 2, "kernel")
     windows = _windows(tensors, kernel, strides or kernel, dilation, padding)
     sizes = f"{_batch_and_channels(tensors)}_{windows}"
-    return Fields(tensors.in_and_out(), sizes, f"alg:pooling_{algorithm}")
+    workspace = [tensors.descriptor("dst.workspace", "ws")] if "dst.workspace" in tensors else []
+    return Fields([*tensors.in_and_out(), *workspace], sizes, f"alg:pooling_{algorithm}")
 
 
 def resampling(tensors: Tensors, parameters: tuple[Any, ...]) -> Fields:

@@ -9,6 +9,7 @@ from primforge.bench import fills, reference
 from primforge.bench.cases import Case, Encoding, Meaningless, Operand, broadcast, masked
 from primforge.bench.drivers import groups, products
 from primforge.bench.problems import Driver, Problem
+from primforge.bench.reference import backward
 from primforge.bench.reference.conversion import Array
 from primforge.bench.sparse import Entries
 from primforge.bench.syntax import options, values
@@ -76,6 +77,8 @@ def _build(problem: Problem) -> Case:
     encodings = list(problem["encoding"])
     if problem["grouped"] and any(encodings):
         raise Meaningless("grouped, and sparse too")
+    if problem.is_backward and (problem["grouped"] or any(encodings)):
+        raise pf.Unsupported("the backward pass of a sparse or grouped product is not implemented")
     if encodings[0] and encodings[0].name == "packed":
         raise Meaningless("a packed source: only weights can be packed")
     packed = encodings[1] if _packed(problem["encoding"][1:2]) else None
@@ -101,12 +104,14 @@ def _build(problem: Problem) -> Case:
     if problem["grouped"]:
         return groups.finished(problem, case)
     case = products.finished(problem, case, src.shape[-1], _multiply)
+    case = products.differentiated(problem, case, pf.MatmulBackward, backward.matmul)
     return _with_packed_weights(case, packed.sparsity) if packed else case
 
 
 DRIVER = Driver(
     "matmul",
     (
+        options.direction("FWD_I"),
         options.dtypes("dt"),
         options.tag("stag", "any"),
         options.tag("wtag", "any"),
@@ -121,5 +126,5 @@ DRIVER = Driver(
     values.shapes("17x64:64x48", 2, 3),
     _build,
     "sdt bia_dt stag wtag dtag",
-    ("packed", "grouped"),
+    ("backward", "packed", "grouped"),
 )

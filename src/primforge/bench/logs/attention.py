@@ -29,7 +29,7 @@ def _buffer(problem: Problem, bits: int | None, scores: list[int]) -> str:
 def attention(problem: Problem) -> list[str]:
     query, key, value, result = tensors = [*map(problem.tensor, ("query", "key", "val", "dst"))]
     shapes, masks = shapes_of(problem, 3, 3), []
-    words = ["--sdpa", direction(problem), type_option("dt", *tensors)]
+    words = ["--sdpa", direction(problem).replace("BWD_DW", "BWD_D"), type_option("dt", *tensors)]
     words += layout_options(problem, qtag=[query], ktag=[key], vtag=[value], dtag=[result])
     if mask := problem.optional("msk"):
         words.append(type_option("mdt", mask))

@@ -19,6 +19,7 @@ from primforge.bench.logs.options import (
     extents,
     in_and_out,
     layout_options,
+    note_gradients,
     shapes_of,
     sides_of,
     tensor_options,
@@ -36,7 +37,6 @@ from primforge.core.errors import InvalidArgument, Unsupported
 from primforge.core.foreign import shown
 from primforge.maths.arithmetic import BINARY_ALGORITHMS
 
-_BACKWARD = ("backward", "backward_data", "backward_weights", "backward_bias")
 _REDUCTIONS = [
     *("max", "min", "sum", "mul", "mean"),
     *(f"norm_lp_{power}{floor}" for power in ("", "power_p_") for floor in ("max", "sum")),
@@ -96,6 +96,7 @@ def _matmul(problem: Problem) -> list[str]:
         problem.sizes = f"{batch}{m}x{k}:{batch}{k}x{n}"
     source, weights, result = sides = sides_of(problem)
     shapes, words = shapes_of(problem, 2, 2), ["--matmul", type_option("dt", *sides)]
+    words[1:1] = [direction(problem)] * problem.is_backward
     if (source.encoding or weights.encoding) and shapes[0].count("x") > 1:
         return _batch_of_sparse_products(problem, *map(extents, shapes))
     words += layout_options(problem, stag=[source], wtag=[weights], dtag=[result])
@@ -178,6 +179,8 @@ def _reduction(problem: Problem) -> list[str]:
 
 def _eltwise(problem: Problem) -> list[str]:
     algorithm = activation(problem.setting("alg"))
+    if problem.is_backward and "_use_dst" in problem.setting("alg").lower():
+        algorithm += "_dst"
     alpha, beta = (number(problem.auxiliary.get(name, "0"), name) for name in ("alpha", "beta"))
     words = ["--eltwise", direction(problem), f"--alg={algorithm}", f"--alpha={alpha}"]
     words += [f"--beta={beta}", *data_options(problem)]
@@ -274,9 +277,9 @@ def command_of(fields: tuple[str, ...]) -> Command:
     kind = choice(fields[1].lower().removesuffix("_v2"), "the primitive", KINDS)
     if (translate := KINDS[kind]) is None:
         raise Unsupported(f"{kind} cannot be run yet.")
-    if choice(fields[3], "the propagation kind", [*DIRECTIONS, *_BACKWARD]) in _BACKWARD:
-        raise Unsupported(f"the backward pass of {kind} cannot be run yet.")
+    choice(fields[3], "the propagation kind", DIRECTIONS)
     problem = parse_problem(kind, fields)
+    note_gradients(problem)
     words = tuple(translate(problem))
     list(Reader().families(words))  # One bad word would spoil a whole batch file.
     return Command(words, tuple(problem.differences))

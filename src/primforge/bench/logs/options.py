@@ -9,7 +9,21 @@ from primforge.bench.logs.problems import Problem, Tensor, choice, sizes
 from primforge.core.errors import InvalidArgument
 from primforge.core.foreign import shown
 
-DIRECTIONS = {"forward_training": "FWD_D", "forward_inference": "FWD_I", "undef": "FWD_I"}
+DIRECTIONS = {
+    "forward_training": "FWD_D",
+    "forward_inference": "FWD_I",
+    "undef": "FWD_I",
+    "backward": "BWD_DW",
+    "backward_data": "BWD_D",
+    "backward_weights": "BWD_W",
+    "backward_bias": "BWD_WB",
+}
+_OWNERS = {
+    "diff": ("data", "src"),
+    "diff_src": ("src",),
+    "diff_dst": ("dst", "data"),
+    "diff_wei": ("wei",),
+}
 
 
 def shapes_of(problem: Problem, least: int, most: int | None = None) -> list[str]:
@@ -29,6 +43,18 @@ def extents(shape: str) -> list[int]:
 
 def direction(problem: Problem) -> str:
     return f"--dir={DIRECTIONS[problem.propagation]}"
+
+
+def note_gradients(problem: Problem) -> None:
+    """In benchdnn a gradient has its tensor's type and layout, and overwrites what was there."""
+    if "accumulate" in problem.auxiliary:
+        problem.differs("the gradients are not added to their old values")
+    for name, owners in _OWNERS.items():
+        gradient, owner = problem.optional(name), problem.optional(*owners)
+        if gradient and owner:
+            is_alike = gradient.tag in ("any", owner.tag) or owner.tag == "any"
+            if gradient.dtype != owner.dtype or not is_alike:
+                problem.differs("each gradient has its tensor's type and layout")
 
 
 def algorithm_of(problem: Problem, known: Sequence[str]) -> str:

@@ -44,6 +44,10 @@ class Problem:
     differences: list[str] = field(default_factory=list)
     """What a command line cannot say of it, found while it is translated."""
 
+    @property
+    def is_backward(self) -> bool:
+        return self.propagation.startswith("backward")
+
     def optional(self, *names: str) -> Tensor | None:
         return next((each for name in names for each in self.tensors if each.name == name), None)
 

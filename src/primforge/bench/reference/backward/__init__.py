@@ -8,7 +8,12 @@ from primforge.bench.reference.backward.attention import attention
 from primforge.bench.reference.backward.neighbourhoods import lrn, pooling, resampling
 from primforge.bench.reference.backward.norms import batch_norm, group_norm, layer_norm
 from primforge.bench.reference.backward.pointwise import eltwise, prelu, shuffle, softmax
-from primforge.bench.reference.backward.products import convolution, deconvolution, inner_product
+from primforge.bench.reference.backward.products import (
+    convolution,
+    deconvolution,
+    inner_product,
+    matmul,
+)
 
 __all__ = [
     "attention",
@@ -20,6 +25,7 @@ __all__ = [
     "inner_product",
     "layer_norm",
     "lrn",
+    "matmul",
     "pooling",
     "prelu",
     "resampling",

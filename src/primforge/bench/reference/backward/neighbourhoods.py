@@ -18,7 +18,7 @@ from primforge.bench.reference.neighbourhoods import Box, box_counts, box_total
 from primforge.bench.reference.windows import Window, per_axis, windows
 
 
-def _meetings(box: Box, shape: tuple[int, ...]) -> list[tuple[tuple[slice, ...], ...]]:
+def _meetings(box: Box, shape: tuple[int, ...]) -> list[tuple[Any, ...]]:
     """For each tap in row-major order, the results whose windows have it, and where it lies."""
     along = [
         [each[1:] for each in window.meetings(steps, shape[axis] + min(window.after, 0))]

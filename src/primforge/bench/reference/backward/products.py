@@ -13,7 +13,7 @@ from primforge.bench.reference import convolutions, primitives
 from primforge.bench.reference.backward.frame import Gradients, Upstream, backward_of, summed_to
 from primforge.bench.reference.conversion import Array
 from primforge.bench.reference.convolutions import Multiply, in_groups, sliding, with_winograd
-from primforge.bench.reference.estimate import Estimate, contraction, matrix_product
+from primforge.bench.reference.estimate import Estimate, contraction, count, matrix_product
 from primforge.bench.reference.windows import Window, windows
 
 Moves = Sequence[Sequence[tuple[int, slice, slice]]]
@@ -108,6 +108,34 @@ def deconvolution(
         "src": lambda: contraction(multiply, gradient, in_groups(weights, groups), depth),
         "weights": lambda: _of_weights(src, gradient, moves, groups, weights.shape),
         "bias": lambda: _of_bias(gradient, bias),
+    }
+
+
+@backward_of(primitives.matmul, "src", "weights", "bias")
+def matmul(
+    upstream: Upstream, src: Estimate, weights: Estimate, bias: Estimate | None = None
+) -> Gradients:
+    """Of matrices, or of batches of them."""
+    gradient = upstream.gradient
+
+    def product(left: Estimate, right: Estimate, like: Estimate) -> Estimate:
+        shape = (1,) * (len(gradient.shape) - len(like.shape)) + like.shape
+        axes = tuple(axis for axis, size in enumerate(shape[:-2]) if size == 1)
+        # A kernel may join a batch to the summed axis, and add all their terms in any order.
+        depth = left.shape[-1] * count(gradient, axes)
+        return contraction(lambda a, b: (a @ b).sum(axes).reshape(like.shape), left, right, depth)
+
+    def turned(side: Estimate) -> Estimate:
+        return side.rearranged(lambda each: each.swapaxes(-1, -2))
+
+    def of_bias() -> Estimate:
+        assert bias is not None
+        return summed_to(gradient, bias.shape)
+
+    return {
+        "src": lambda: product(gradient, turned(weights), src),
+        "weights": lambda: product(turned(src), gradient, weights),
+        "bias": of_bias,
     }
 
 
