@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import primforge as pf
+from primforge.api.operations import BACKWARD
 from tests.support import hostile, spoiling
 from tests.support.compare import assert_same, sample
 from tests.support.hostile_objects import sparse_matrix, sparse_parts
@@ -34,7 +35,9 @@ def test_the_fuzz_covers_every_public_primitive():
     }
     # It is a reorder, and test_quantize.py spoils the parameters that it adds.
     functions, classes = functions - {"quantize"}, classes - {pf.Quantize}
-    assert (functions, classes) == (set(PRIMITIVES), set(map(class_of, PRIMITIVES)))
+    # test_backward.py and test_rnn.py spoil these.
+    names = {*PRIMITIVES, *BACKWARD, "rnn"}
+    assert (functions, classes) == (names, set(map(class_of, names)))
 
 
 @pytest.mark.parametrize("name", PRIMITIVES)

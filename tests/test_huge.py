@@ -12,9 +12,9 @@ import primforge as pf
 from primforge.bench import reference
 from tests.support.catalogue import PRIMITIVES, dice_for
 from tests.support.compare import (
-    _keywords,
     assert_matches,
     assert_same,
+    keywords_of,
     sample,
     substitute,
 )
@@ -60,7 +60,7 @@ def test_offsets_beyond_2_to_the_32(name, configuration):
             return stretched(values[name].copy(), operand.seed, -1 if operand.seed % 3 == 0 else 1)
 
         expected = getattr(reference, name)(**substitute(arguments, "", drawn))
-        got = getattr(pf, name)(**_keywords(substitute(arguments, "", far_apart)))
+        got = getattr(pf, name)(**keywords_of(substitute(arguments, "", far_apart)))
         assert_matches(np.asarray(got).copy(), expected)
 
 

@@ -362,7 +362,7 @@ class Call:
     """One of tests/support/encodings.py, which turns dense operands into grouped or packed ones."""
 
 
-def _keywords(arguments):
+def keywords_of(arguments):
     keywords = dict(arguments)
     if "post_ops" in keywords:
         keywords["post_ops"] = [post_op(step) for step in keywords["post_ops"]]
@@ -392,7 +392,7 @@ def _run_as_class(call, placed):
             return pf.Desc(operand.shape, operand.dtype, "any")
         return pf.Desc.of(placed[name].argument)
 
-    keywords = _keywords(substitute(call.arguments, "", declare))
+    keywords = keywords_of(substitute(call.arguments, "", declare))
     if "out" in keywords:
         keywords["dtype"] = keywords.pop("out").dtype
     primitive = getattr(pf, call.name.title().replace("_", ""))(**keywords)
@@ -419,7 +419,7 @@ def _read_laid_out(result, layout, expected):
 def _run(call, placed, expected):
     if call.style == "function":
         given = substitute(call.arguments, "", lambda name, _: placed[name].argument)
-        result = getattr(pf, call.name)(**_keywords(given))
+        result = getattr(pf, call.name)(**keywords_of(given))
     else:
         result = _run_as_class(call, placed)
     for name, wanted in expected.computed.items():

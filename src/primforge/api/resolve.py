@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from primforge.api.request import Request
 from primforge.core.description import Desc, arrangement_of, is_any, layout_of, simplified
-from primforge.core.dtypes import BOOLEAN, DType, packed
+from primforge.core.dtypes import BOOLEAN, F64, DType, packed
 from primforge.core.errors import InvalidArgument, OutOfMemory, unknown_name
 from primforge.core.layout import Arrangement, Layout
 from primforge.core.tags import nearest_arrangement, parse_tag
@@ -16,7 +16,7 @@ from primforge.ir.stage import Access, Plan
 from primforge.maths.arithmetic import Arithmetic
 from primforge.ops.building import Context, real_type
 from primforge.ops.dynamic_scales import scale_outlines
-from primforge.ops.operation import Outline, Outlines, leading
+from primforge.ops.operation import Outline, Outlines
 from primforge.ops.planning import complete_plan
 from primforge.ops.sizes import Shape, agree
 
@@ -144,7 +144,10 @@ def resolve(
 ) -> tuple[dict[str, Placed], Plan]:
     results = _place_results(request, inputs, outs)
     buffers = {**inputs, **{buffer_of(field): each for field, each in results.items()}}
-    result = leading(results).dtype
+    types = [
+        each.dtype for field, each in results.items() if field == "dst" or "dst" not in results
+    ]
+    result = F64 if F64 in types else types[0]  # Any one gradient may ask for double precision.
     real = real_type([inputs[name].dtype for name in request.operation.main_names(inputs)], result)
     tensors = {name: Access(name, *each) for name, each in buffers.items()}
     may_round = dict(request.permissions).get("fpmath") in ("bf16", "any")

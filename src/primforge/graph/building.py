@@ -138,6 +138,23 @@ class Graph:
     softmax = _method(pf.softmax)
     sum = _method(pf.sum)
 
+    attention_backward = _method(pf.attention_backward)
+    batch_norm_backward = _method(pf.batch_norm_backward)
+    convolution_backward = _method(pf.convolution_backward)
+    deconvolution_backward = _method(pf.deconvolution_backward)
+    eltwise_backward = _method(pf.eltwise_backward)
+    group_norm_backward = _method(pf.group_norm_backward)
+    inner_product_backward = _method(pf.inner_product_backward)
+    layer_norm_backward = _method(pf.layer_norm_backward)
+    lrn_backward = _method(pf.lrn_backward)
+    matmul_backward = _method(pf.matmul_backward)
+    pooling_backward = _method(pf.pooling_backward)
+    prelu_backward = _method(pf.prelu_backward)
+    resampling_backward = _method(pf.resampling_backward)
+    rnn_backward = _method(pf.rnn_backward)
+    shuffle_backward = _method(pf.shuffle_backward)
+    softmax_backward = _method(pf.softmax_backward)
+
     def input(self, name: str, desc: Desc) -> Value:
         """A tensor that each call passes. None in its shape is a size given at run time."""
         node = steps.input_node(name, desc, self._inputs)
@@ -152,7 +169,7 @@ class Graph:
         """A tensor that each call returns: row-major, unless its operation was given a `layout`."""
         name, node = steps.new_name(name, self._outputs, "output"), self._node(value, "value")
         is_part = isinstance(node.step, Part)
-        maker, field = (node.source, node.step.field) if is_part else (node, "dst")  # type: ignore[union-attr]
+        maker, field = (node.source, node.step.field) if is_part else (node, node.field)  # type: ignore[union-attr]
         arrangement = row_major(len(node.shape))
         if isinstance(maker.step, Request) and any(at == field for at, *_ in maker.step.layouts):
             arrangement = outlines_of(maker.step, maker.inputs)[field].arrangement
@@ -259,12 +276,12 @@ class Graph:
             array = float_array(value, floats) if is_float else integer_array(value, name)
             nodes[name] = self._node(array, name)
         node = requested(request, {name: nodes[name] for name in request.names})
-        fields = [field for field, _ in node.request.dtypes if field != "dst"]
+        fields = [field for field, _ in node.request.dtypes if field != node.field]
         if not (fields or request.save):
             return Value(self, node)
         parts = {field: Value(self, part_of(node, field)) for field in fields}
         absent = {"zero_point": None} if request.scaling else {}
-        return Record(**operation.completed({"dst": Value(self, node), **absent, **parts}))
+        return Record(**operation.completed({node.field: Value(self, node), **absent, **parts}))
 
     def _apply(
         self,

@@ -93,7 +93,7 @@ def _give_back_pages(memory: Memory) -> None:
 
 def _run(node: Node, values: dict[Node, Any], outs: dict[str, Tensor]) -> dict[str, Memory]:
     caller = Caller(node.request._replace(layouts=()), backend_for(None))
-    tensors = [wrap(flattened(values[each]["dst"])) for each in node.inputs.values()]
+    tensors = [wrap(flattened(values[each][each.field])) for each in node.inputs.values()]
     results = caller.run(tensors, outs)
     fields = vars(results) if isinstance(results, Record) else {"dst": results}
     return {field: each._memory for field, each in fields.items() if each is not None}
@@ -117,11 +117,13 @@ def evaluate(root: Node, result: Memory | None = None) -> Memory:
         elif isinstance(step, Part):
             values[node] = {"dst": values[node.source][step.field]}
         elif isinstance(step, View):
-            values[node] = {"dst": _seen_through(node, step, values[node.source]["dst"])}
+            values[node] = {
+                "dst": _seen_through(node, step, values[node.source][node.source.field])
+            }
         else:
-            outs = {"dst": wrap(result)} if result and node is root else {}
+            outs = {node.field: wrap(result)} if result and node is root else {}
             values[node] = _run(node, values, outs)
-    return values[root]["dst"]
+    return values[root][root.field]
 
 
 def as_array(node: Node) -> Array:

@@ -131,8 +131,9 @@ class _Lowering:
         if key not in self.choices:
             outlines = {name: each.outline() for name, each in forms.items()}
             packings = chosen_arrangements(request, outlines, node.dtype, self.graph.backend)
-            favourite = request.operation.favourite(len(node.shape))
-            order = (favourite or outline_results(request, outlines)["dst"].arrangement).order
+            is_data = node.field in ("dst", "src")
+            favourite = is_data and request.operation.favourite(len(node.shape))
+            order = (favourite or outline_results(request, outlines)[node.field].arrangement).order
             self.choices[key] = packings, Arrangement(order)
         return self.choices[key]
 
@@ -148,7 +149,7 @@ class _Lowering:
         favourite, goal = arrangement.layout(node.shape), self.wanted.get(node)
         if goal is None or not layouts.suits(node, goal.layout, favourite):
             goal = self.fresh(node.dtype, layouts.best_layout(node, favourite, users))
-        outs = {"dst": goal}
+        outs = {node.field: goal}
         for user in users[node]:
             if user is not None and isinstance(user.step, Part) and user in self.wanted:
                 outs[user.step.field] = self.wanted[user]
@@ -166,7 +167,7 @@ class _Lowering:
         key = request, *given.values(), *written.items(), *misaligned
         if key not in self.schedules:
             results, plan = resolve(request, given, written)
-            alike = [name for name, each in given.items() if each == written["dst"]]
+            alike = [name for name, each in given.items() if each == written.get("dst")]
             if not all(type(each) in (Fold, Contraction, WindowProduct) for each in plan.stages):
                 alike = []
             self.schedules[key] = _Scheduled(
@@ -186,6 +187,6 @@ class _Lowering:
         free = [buffers[name] for name in overwritable if buffers[name] not in needed]
         buffers |= {buffer_of(field): each.buffer for field, each in places.items()}
         buffers |= {name: self.buffer(size) for name, size in schedule.temporaries.items()}
-        may_share = buffers["dst"] in self.sizes and outs["dst"].dtype.bits >= 8
+        may_share = buffers.get("dst") in self.sizes and outs["dst"].dtype.bits >= 8
         self.tasks.append(Task(label, schedule, buffers, tuple(free) if may_share else ()))
         return places

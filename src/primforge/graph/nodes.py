@@ -21,7 +21,7 @@ from primforge.core.dtypes import DType, packed
 from primforge.core.errors import OutOfMemory
 from primforge.core.layout import Arrangement
 from primforge.graph.views import Permute, Reshape, View
-from primforge.ops.operation import Operation, Outline, row_major
+from primforge.ops.operation import Operation, Outline, leading, row_major
 from primforge.ops.sizes import Shape
 
 _BEYOND_ANY_MEMORY = 1 << 50
@@ -41,7 +41,7 @@ class Constant:
 
 @dataclass(frozen=True)
 class Part:
-    """A result of its source other than `dst`."""
+    """A result of its source other than that node's own value."""
 
     field: str
 
@@ -90,6 +90,11 @@ class Node:
     @property
     def operation(self) -> str | None:
         return self.step.operation.name if isinstance(self.step, Request) else None
+
+    @property
+    def field(self) -> str:
+        """The result that is its own value: "dst", or else the first gradient."""
+        return self.step.dtypes[0][0] if isinstance(self.step, Request) else "dst"
 
     @property
     def label(self) -> str:
@@ -164,7 +169,7 @@ def requested(request: Request, inputs: dict[str, Node], origins: tuple[str, ...
     results = outlines_of(request, inputs)
     dtypes = tuple([(field, packed(each.dtype)) for field, each in results.items()])
     step = request._replace(names=(), dtypes=dtypes)
-    shape, dtype, _ = results["dst"]
+    shape, dtype, _ = leading(results)
     return Node(step, inputs, shape, packed(dtype), origins or (_name_of(request),))
 
 
@@ -216,7 +221,7 @@ def with_sizes(outputs: Outputs, shapes: Mapping[str, tuple[int, ...]]) -> Outpu
             if isinstance(step, Input):
                 shape = shapes.get(step.name, shape)
             elif isinstance(step, Request):
-                shape = outlines_of(step, inputs)["dst"].shape
+                shape = outlines_of(step, inputs)[node.field].shape
             elif isinstance(step, Part):
                 shape = part_of(inputs["src"], step.field).shape
             elif isinstance(step, View):

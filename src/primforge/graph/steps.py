@@ -51,6 +51,11 @@ def constant_node(memory: Memory) -> Node:
 
 
 def check_request(request: Request) -> None:
+    if request.operation.accumulates(request.parameters):
+        raise Unsupported(
+            "accumulate adds to what out holds, and a node of a graph has no out. Add the "
+            "gradient to a value with binary()."
+        )
     if any(step.kind == "sum" for step in request.post_ops):
         raise Unsupported(
             "post_ops has a sum, which adds what out holds, and a node of a graph has no out. "

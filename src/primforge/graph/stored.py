@@ -8,7 +8,7 @@ from typing import Any
 
 from primforge.api.interchange import ingest
 from primforge.api.memory import flattened
-from primforge.api.operations import OPERATIONS, RNN
+from primforge.api.operations import BACKWARD, OPERATIONS, RNN
 from primforge.api.request import Request
 from primforge.api.stored_requests import stored_request
 from primforge.api.stored_steps import stored_post_op
@@ -34,7 +34,7 @@ from primforge.ops.elementwise import TRACED_MAP
 # The others trust indices that nothing here has checked.
 _STORABLE = {name: each for name, each in OPERATIONS.items() if "_matmul" not in name}
 _STORABLE = {name: each for name, each in _STORABLE.items() if name == each.name}
-_STORABLE |= {"map": TRACED_MAP, RNN.name: RNN}
+_STORABLE |= {"map": TRACED_MAP, RNN.name: RNN, **BACKWARD}
 _VIEWS: dict[str, Callable[[Node, Any], Node]] = {
     "reshape": steps.reshape_node,
     "permute": steps.permute_node,

@@ -20,7 +20,7 @@ from primforge.ir.stage import Fold, operand, scalar
 from primforge.maths.conversions import value_type
 from primforge.maths.post_ops import Formula, as_stored
 from primforge.ops.elementwise import FORMULA_MAP, Mapping
-from primforge.ops.operation import RANDOM
+from primforge.ops.operation import RANDOM, leading
 
 _ELEMENT_WISE = ("binary", "eltwise", "map", "prelu", "reorder", "sum")
 # Beyond these a kernel would spill its registers, and take long to compile.
@@ -70,7 +70,7 @@ def _planned(request: Request, types: tuple[DType, ...]) -> Formula | None:
     if len(stages) != 1 or not isinstance(stage := stages[0], Fold):
         return None
     ((written, value),), leaves, numbers = stage.maths.writes, {}, list[float]()
-    is_raw = stage.accesses[written].dtype is not results["dst"].dtype
+    is_raw = stage.accesses[written].dtype is not leading(results).dtype
     for each in walk([value]):
         if each.operation == "operand":
             number = names.index(stage.accesses[each.attribute].buffer)
@@ -82,7 +82,8 @@ def _planned(request: Request, types: tuple[DType, ...]) -> Formula | None:
 
 
 def as_formula(node: Node, users: Users) -> None:
-    if node.operation not in _ELEMENT_WISE or not has_one_result(node):
+    is_forward = node.operation in _ELEMENT_WISE and has_one_result(node)
+    if not is_forward and node.operation != "eltwise_backward":
         return
     if not node.inputs.keys().isdisjoint((*RANDOM, "scales")):
         return

@@ -32,6 +32,9 @@ from primforge.core.dtypes import F32, F64, DType, parse_dtype
 Gradients = Mapping[str, Callable[[], Estimate]]
 """By the inputs' names. Only those that are asked for are computed."""
 
+_MINOR = ("bias", "scale", "shift", "mask")
+"""Their types have a say in the precision only through their gradients."""
+
 
 class Upstream(NamedTuple):
     """What a rule is given beside the forward's arguments."""
@@ -136,7 +139,8 @@ def backward_of(
             stored = {name: given[name] for name in inputs if given.get(name) is not None}
             types = {name: type_of(each) for name, each in stored.items()}
             types |= {name: parse_dtype(each) for name, each in (dtype or {}).items()}
-            work = F64 if F64 in (type_of(diff_dst), *types.values()) else F32
+            deciding = [name for name in types if name not in _MINOR or wrt is None or name in wrt]
+            work = F64 if F64 in (type_of(diff_dst), *map(types.get, deciding)) else F32
             kept = {
                 name: Estimate.of(each, work).as_float() for name, each in (saved or {}).items()
             }
