@@ -27,7 +27,7 @@ RELU = (
     f"{HEAD}eltwise,jit:avx2,forward_inference,data:f32::blocked:ab::f0,,"
     "alg:eltwise_relu alpha:0 beta:0,24x40"
 )
-RNN = f"{HEAD}rnn,ref,forward_inference,{PLAIN},,alg:vanilla_gru,l1t2mb3sic4slc4dhc4dic4"
+MLP = f"{HEAD}gated_mlp,ref,undef,{PLAIN},,alg:eltwise_swish,mb3ic4oc8"
 IMAGES = "src:f32::blocked:acdb::f0 dst:f32::blocked:acdb::f0"
 LOG = f"""\
 onednn_verbose,v1,info,oneDNN v3.9.0 (commit N/A)
@@ -61,6 +61,16 @@ LINES = {
         "attr-dropout:ab:s32:0:0,runtime_dims_masks:1:0,5x32:32x8",
         "--matmul --dt=f32:f32:f32 --stag=ab --wtag=ba --dtag=ab --runtime_dims_masks=1:0 "
         "--attr-deterministic=true --attr-dropout=0.5:1:ab:0:false 5x32:32x8",
+    ),
+    "recurrent": (
+        f"{HEAD}rnn,brgemm:avx2,forward_inference,src_layer:u8::blocked:abc::f0 "
+        "src_iter:f32::blocked:abcd::f0 wei_layer:s8:a:blocked:abdEC32e4c::f0 "
+        "wei_iter:s8:a:blocked:abdEC32e4c::f0 bias:f32::blocked:abcd::f0 "
+        "dst_layer:u8::blocked:abc::f0 dst_iter:f32::blocked:abcd::f0,rnn_data_qparams:63:64;,"
+        "alg:vanilla_rnn direction:unidirectional_right2left activation:eltwise_tanh flags:,"
+        "l1t2mb3sic4slc4dhc4dic4",
+        "--rnn --prop=FWD_I --cfg=f32u8f32u8 --alg=VANILLA_RNN --direction=right2left "
+        "--activation=TANH --tag=abc:any:abc --trivial-strides=true l1t2mb3sic4slc4dhc4dic4",
     ),
     "sgemm": (
         "onednn_verbose,v1,primitive,exec,cpu,gemm_api,,undef,src_f32::blocked:ab:f0 "
@@ -302,12 +312,12 @@ def test_what_cannot_run_is_counted_and_named(replay):
     padding = COPY.replace("reorder", "zero_pad")
     huge = COPY.replace("24x40", "9000000x9000000")
     graph = "onednn_verbose,v1,graph,exec,cpu,7,sdp,a;b,,in0_f32:0,fpm:strict,kernel,backend"
-    lines = [f"{RNN},4", f"{padding},3", f"{RNN},4", f"{huge},2", f"{graph},1"]
+    lines = [f"{MLP},4", f"{padding},3", f"{MLP},4", f"{huge},2", f"{graph},1"]
     status, printed, _ = replay(LOG + "\n".join(lines))
-    head, rnn, padding, huge, graph = printed.splitlines()[-5:]
+    head, mlp, padding, huge, graph = printed.splitlines()[-5:]
     assert (status, head) == (1, "Left out: 5 lines:")
     assert "total of 2 problems" in printed
-    assert rnn == "log:6: rnn cannot be run yet. (2 lines, 8.000 ms)"
+    assert mlp == "log:6: gated_mlp cannot be run yet. (2 lines, 8.000 ms)"
     assert padding.startswith("log:7: zero_pad cannot be run yet.")
     assert re.match("log:9: .*memory", huge)
     assert graph.startswith("log:10: executions of the graph API")
@@ -440,11 +450,11 @@ def test_gpu_names_an_engine_as_it_does_in_bench(replay, device):
 
 @pytest.mark.parametrize("arguments", [["-", "--emit"], ["--emit"]])
 def test_a_log_may_come_from_standard_input(arguments, replay, monkeypatch):
-    content = f"{LOG}{RNN},1".encode("utf-16")
+    content = f"{LOG}{MLP},1".encode("utf-16")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     status, batch, report = replay("", *arguments)
     assert (status, batch) == (1, BATCH)
-    assert "<stdin>:6: rnn" in report
+    assert "<stdin>:6: gated_mlp" in report
 
 
 @pytest.mark.parametrize(

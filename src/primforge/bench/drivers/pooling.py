@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 import primforge as pf
 from primforge.bench import fills, reference
 from primforge.bench.cases import Backward, Case, Operand
 from primforge.bench.problems import Driver, Problem
 from primforge.bench.reference import backward
+from primforge.bench.reference.estimate import Estimate
 from primforge.bench.syntax import named_sizes, options, values
 from primforge.bench.syntax.named_sizes import Entries
 from primforge.bench.syntax.options import Option
 from primforge.bench.syntax.values import Descriptor
-from primforge.core.dtypes import DTYPES
+from primforge.core.dtypes import DTYPES, F32
 
 _ALGORITHMS = {"max": "max", "avg_np": "avg_exclude_padding", "avg_p": "avg_include_padding"}
 _SPELLINGS = {head + ours: name for name, ours in _ALGORITHMS.items() for head in ("", "pooling_")}
@@ -36,6 +39,12 @@ def _fill(types: tuple[str, ...], is_maximum: bool) -> fills.Fill:
     return fills.between(-reach, reach // 8 if is_maximum else reach)
 
 
+def _anything(operand: Operand) -> reference.Expected:
+    """How a workspace numbers the maxima is our own affair: the backward pass checks it."""
+    unknown = Estimate(np.zeros(operand.shape), np.full(operand.shape, np.inf), F32)
+    return reference.Expected(unknown, DTYPES[operand.dtype])
+
+
 def _build(problem: Problem) -> Case:
     types = problem.each("cfg" if problem["cfg"] else "dt", 2)
     tags, strides = problem.each("tag", 2), problem.strides(2)
@@ -44,7 +53,7 @@ def _build(problem: Problem) -> Case:
     dst = Operand(problem.result_shape, types[1], tags[1], strides[1])
     parameters = {"algorithm": _ALGORITHMS[problem["alg"]], **problem.descriptor.parameters}
     saved = {}
-    if problem.is_backward and problem["alg"] == "max":
+    if problem["dir"] != "FWD_I" and problem["alg"] == "max":
         # A batch of no fixed size spares the planning.
         forward = pf.Pooling(pf.Desc((None, *src.shape[1:]), src.dtype), **parameters, save=True)
         saved["workspace"] = Operand(dst.shape, forward.desc("workspace").dtype, dst.tag)
@@ -55,6 +64,7 @@ def _build(problem: Problem) -> Case:
         dst,
         parameters,
         saved=saved,
+        saved_reference=lambda inputs: {name: _anything(each) for name, each in saved.items()},
         backward=Backward(pf.PoolingBackward, backward.pooling, tuple(saved), unread=("src",)),
     )
 

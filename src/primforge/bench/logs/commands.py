@@ -32,6 +32,7 @@ from primforge.bench.logs.problems import (
     parse_problem,
     whole_number,
 )
+from primforge.bench.logs.recurrent import rnn
 from primforge.bench.syntax.commands import Reader
 from primforge.core.errors import InvalidArgument, Unsupported
 from primforge.core.foreign import shown
@@ -260,13 +261,13 @@ KINDS: dict[str, Callable[[Problem], list[str]] | None] = {
     "reduction": _reduction,
     "reorder": _reorder,
     "resampling": vision.resampling,
+    "rnn": rnn,
     "sdpa": attention,
     "shuffle": vision.shuffle,
     "softmax": _softmax,
     "sum": _sum,
     "gated_mlp": None,
     "gemm": None,
-    "rnn": None,
     "zero_pad": None,
 }
 """By their names in a log. None is a kind that is spelt right, and has no driver yet."""
