@@ -227,13 +227,13 @@ class _Fitting:
         self.longest = min(cpu.level2_bytes // 4 // (self.tiling.width * self.weight_bytes), 8192)
         """The depth of a panel that stays in the second cache."""
         # Whole taps keep the runs long.
-        unit = self.padded if 0 < self.padded <= self.longest else 16
+        unit = self.padded if 0 < self.padded <= self.longest else max(16, 2 * self.steps)
         self.chunk = (
             self.depth if self.by_lane else even_block(self.depth, self.longest * 5 // 4, unit)
         )
 
     def recipe(self, blocks: BlockRecipe) -> WindowRecipe:
-        stage, cpu, dot, (vectors, _, groups, _) = (
+        stage, cpu, dot, (vectors, _, groups, _, spread) = (
             self.stage,
             self.cpu,
             self.narrow.dot,
@@ -256,6 +256,7 @@ class _Fitting:
             has_panels=has_panels,
             has_chunks=self.chunk < self.depth,
             prefetches=is_large and has_panels and not stage.flipped,
+            spread=spread,
         )
 
     def sliding(self) -> Sliding | None:

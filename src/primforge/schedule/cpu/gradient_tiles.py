@@ -84,7 +84,7 @@ class _Generator(Blocks):
             ends = (at * argument("blocks") // argument(("grid", 0)) for at in (part, part + 1))
             with kernel.loop(*ends) as number:
                 self.find_block(number)
-                self.stage(*channels)
+                self.stage(channels[0], channels[1])
                 self.stage_right()
                 self.multiply_block(channels[0])
             self.finish_task(part)

@@ -25,6 +25,7 @@ from primforge.schedule.cpu.planes import plane
 from primforge.schedule.cpu.vectors import CACHE_LINE
 from primforge.schedule.cpu.window_blocks import STAGED, SUMS, BlockRecipe, Sweep
 from primforge.schedule.cpu.window_regions import TABLE_MARGIN
+from primforge.schedule.nest import merge, whole_axis
 from primforge.schedule.patterns import Blocked, Pattern, describe, grid
 from primforge.schedule.window_gradients import finished_names, in_parts, with_groups_merged
 from primforge.schedule.windows import Sizes, loops_of, stored, window_arguments
@@ -65,6 +66,29 @@ def _without_idle_strides(stage: WindowProduct) -> WindowProduct:
                 view = Dimension(shape[axis], each.stride * stride)
                 accesses[name] = _along(accesses[name], axis, view)
     return stage._replace(shape=tuple(shape), accesses=accesses, windows=tuple(windows))
+
+
+def _with_long_lines(stage: WindowProduct) -> WindowProduct:
+    """Where lone taps meet every pixel, an image is one line, which is staged with fewer tails."""
+    sizes, axes, accesses = Sizes.of(stage), stage.axes, dict(stage.accesses)
+    is_pointwise = math.prod(sizes.taps) == 1 and sizes.source == sizes.result
+    if not is_pointwise or any(each.padding or each.stride > 1 for each in stage.windows):
+        return stage
+    shape = list(stage.shape)
+    for side, own in ((stage.maths.left, axes.source), (stage.maths.right, axes.result)):
+        names = operand_names(side)
+        lines = merge(
+            [
+                whole_axis(shape[axis], [accesses[name].layout.dimensions[axis] for name in names])
+                for axis in own
+            ]
+        )
+        if len(lines) != 1 or any(isinstance(step, Dimension) for step in lines[0].steps):
+            return stage
+        shape[own.start : own.stop] = [*[1] * (len(own) - 1), lines[0].extent]
+        for number, name in enumerate(names):
+            accesses[name] = _along(accesses[name], own[-1], lines[0].dimension(number))
+    return stage._replace(shape=tuple(shape), accesses=accesses)
 
 
 def _in_pairs(stage: WindowProduct, cpu: Capabilities) -> tuple[WindowProduct, DotProduct | None]:
@@ -187,7 +211,7 @@ class _Fitting:
         """Both sides of it stay in the second cache."""
         (source, right), most = self.lines(wide, tall), _MOST_PIXELS
         while True:
-            block, left = [], most
+            block, left = list[int](), most
             for extent in reversed((self.sizes.batch, *self.sizes.result)):
                 block.insert(0, even_block(extent, left))
                 left = max(1, left // block[0])
@@ -341,7 +365,7 @@ def weights_gradient(
     stage: WindowProduct, cpu: Capabilities, schedule: Schedule
 ) -> tuple[Launch, Fold | None]:
     """Any types and layouts. The fold comes last: it joins the parts, if need be."""
-    stage, dot, sizes = _without_idle_strides(stage), None, Sizes.of(stage)
+    stage, dot, sizes = _with_long_lines(_without_idle_strides(stage)), None, Sizes.of(stage)
     if sizes.columns * sizes.depth > 1:
         stage, dot = _in_pairs(stage, cpu)
     merged = _groups_to_merge(sizes, cpu.lanes(stage.maths.total.dtype))

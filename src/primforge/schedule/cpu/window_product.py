@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from primforge.core.dtypes import POINTER, S32, U32
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, constant, dot_add, greater, lesser, where
-from primforge.ir.kernel import Kernel, advance, broadcast, integer, reinterpret
+from primforge.ir.kernel import Kernel, advance, broadcast, integer, reinterpret, shuffle
 from primforge.schedule.cpu.narrowing import ones, operand_type
 from primforge.schedule.cpu.sweeps import Range
 from primforge.schedule.cpu.vectors import ZERO, load_span, narrow, spans
@@ -24,7 +24,8 @@ from primforge.schedule.multiply import Tile
 class _Generator(Strips):
     def __init__(self, recipe: WindowRecipe, cpu: Capabilities) -> None:
         super().__init__("window_product", recipe, cpu)
-        self.steps = self.dot.steps if self.dot else 1
+        self.steps = (self.dot.steps if self.dot else 1) * recipe.spread
+        self.lanes, self.width = self.lanes // recipe.spread, self.width // recipe.spread
         self.line = integer(self.width) if recipe.has_panels else self.argument("weights_line")
         self.ahead = self.kernel.variable(self.kernel.scratch)
 
@@ -73,7 +74,9 @@ class _Generator(Strips):
         if (start := starts[row]) is None:
             return ones(self.steps)
         address = advance(advance(start, offset, self.source_type), step, self.source_type)
-        return self.kernel.load(address, U32 if self.dot else self.dtype)
+        spread = self.recipe.spread
+        words = self.kernel.load(address, U32 if self.dot else self.dtype, spread)
+        return words if spread == 1 else shuffle(words, words, [*range(spread)] * self.lanes)
 
     def right(self, line: Expr, number: int) -> Expr:
         count, stored = self.lanes * self.steps, self.weights_type
@@ -84,7 +87,8 @@ class _Generator(Strips):
 
     def multiply(self, starts: Sequence[Expr | None], column: Expr) -> list[list[Expr]]:
         kernel, recipe, stored = self.kernel, self.recipe, self.weights_type
-        tile = Tile(kernel, self.summed, self.lanes, len(starts), recipe.vectors, 1, self.dot)
+        lanes = self.lanes * recipe.spread
+        tile = Tile(kernel, self.summed, lanes, len(starts), recipe.vectors, 1, self.dot)
         panel, turn = kernel.let(self.panel(column)), recipe.unroll * self.steps
         for source, weights, length in self.runs():
             cursor = kernel.variable(advance(panel, weights, stored))
@@ -99,7 +103,13 @@ class _Generator(Strips):
                 if recipe.prefetches:
                     kernel.prefetch(ahead := self.ahead.get(), 2)
                     self.ahead.set(advance(ahead, self.argument("prefetch_pace")))
-        return tile.totals()
+        return [[self.by_column(total) for total in line] for line in tile.totals()]
+
+    def by_column(self, total: Expr) -> Expr:
+        while total.lanes > self.lanes:
+            even, odd = (shuffle(total, total, range(at, total.lanes, 2)) for at in (0, 1))
+            total = even + odd
+        return total
 
     def sum_rows(self, top: Expr, rows: Expr) -> None:
         kernel, lanes, steps = self.kernel, self.lanes, self.steps

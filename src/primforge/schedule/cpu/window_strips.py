@@ -55,6 +55,8 @@ class WindowRecipe(NamedTuple):
     has_chunks: bool = False
     prefetches: bool = False
     """The weights."""
+    spread: int = 1
+    """Each column has so many lanes, whose sums are added up last."""
 
 
 class Strip(NamedTuple):

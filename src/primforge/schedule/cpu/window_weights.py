@@ -25,7 +25,7 @@ from primforge.ir.stage import (
     operand_names,
 )
 from primforge.maths.conversions import value_type
-from primforge.schedule.blocks import round_up
+from primforge.schedule.blocks import power_of_two, round_up
 from primforge.schedule.cpu.narrowing import bfloat_instruction, integer_instruction
 from primforge.schedule.cpu.panels import tile_vectors
 from primforge.schedule.windows import Sizes, stored
@@ -40,6 +40,8 @@ class Tiling(NamedTuple):
     """The channels of a group in the source and in the result, if each lane reads its own."""
     steps: int
     """Of the depth, in one multiplication."""
+    spread: int = 1
+    """Columns too few to fill a vector have so many lanes each, which share out those steps."""
 
     @property
     def width(self) -> int:
@@ -72,6 +74,10 @@ def tiling_of(
             widths = range(2, 0, -1)  # A long line of pixels pays best for loading the weights.
         vectors = next(each for each in widths if whole // lanes % each == 0)
     steps = dot.steps if dot and not (by_lane and (depth % dot.steps or dot.left.is_float)) else 1
+    if groups == 1 and depth and not by_lane and summed.is_float and depth % steps == 0:
+        spread = math.gcd(max(1, lanes // power_of_two(columns)), depth // steps)
+        if spread > 1:
+            return Tiling(1, lanes // spread, None, steps * spread, spread)
     tiling = Tiling(vectors, lanes, (depth, columns) if by_lane else None, steps)
     return tiling._replace(vectors=1) if tiling.pairs else tiling
 
@@ -107,7 +113,7 @@ def _lies_in_panels(stage: WindowProduct, width: int, steps: int, dot: DotProduc
     return (
         len(operand_names(stage.maths.right)) == 1
         and dtype.storage_bits >= 8
-        and (steps == 1 or (is_word and dtype.is_float == (dtype is BF16)))
+        and (steps == 1 or dot is None or (is_word and dtype.is_float == (dtype is BF16)))
         and sizes.depth % steps == 0
         and _moves_by(dimensions[axes.column], width, steps, None)
         and _moves_by(dimensions[axes.depth], steps, 1, width * steps)
