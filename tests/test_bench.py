@@ -323,7 +323,7 @@ def test_a_post_ops_parameters_default_to_zero_and_its_scale_multiplies():
         ("--eltwise --alg=clip --alpha=1 2", "SKIPPED", "bound"),
         ("--eltwise --alg=soft_relu 2", "SKIPPED", "divides by alpha"),
         ("--reorder --cross-engine=cpu2gpu 2", "SKIPPED", "the engine is the CPU"),
-        ("--rnn --alg=VANILLA_GRU l1t1sic4", "UNIMPLEMENTED", "--rnn"),
+        ("--brgemm --bs=2 4x4:4x4", "UNIMPLEMENTED", "--brgemm"),
         ("--pool --attr-post-ops=dw:k3s1p1 ic3ih5kh1", "INVALID_ARGUMENTS", "only --conv"),
         ("--shuffle --group=5 2x12", "INVALID_ARGUMENTS", "must divide the size of axis 1"),
         ("--gnorm g5ic12ih3", "INVALID_ARGUMENTS", "divide"),

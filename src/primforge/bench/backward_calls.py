@@ -19,7 +19,7 @@ _RELU = PostOp("eltwise", ("relu", 0.0))
 
 
 def call_of(problem: Problem) -> Call:
-    return BackwardCall(problem) if problem.is_backward else Call(problem)
+    return (problem.driver.call or (BackwardCall if problem.is_backward else Call))(problem)
 
 
 class BackwardCall(Call):
@@ -28,7 +28,7 @@ class BackwardCall(Call):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.with_values(inplace=False) if problem.get("inplace") else problem)
         assert self.case.backward is not None
-        self._backward, self._wrt = self.case.backward, problem.wanted(self.case.inputs)
+        self._backward, self._wrt = self.case.backward, self.wanted()
         if self.summed_type:
             raise Meaningless("a backward pass does not know what the post-op sum added")
         if self._dynamic:
@@ -45,6 +45,9 @@ class BackwardCall(Call):
             del self.inputs["src"]
         self.results = {_GRADIENT + name: self.case.inputs[name] for name in self._wrt}
         self.overwritten = self._source_in_place() if problem.get("inplace") else None
+
+    def wanted(self) -> tuple[str, ...]:
+        return self.problem.wanted(self.case.inputs)
 
     def _reused(self) -> list[str]:
         """A result that attributes have changed is of no use, unless the last one was a ReLU."""

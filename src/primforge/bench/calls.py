@@ -49,6 +49,8 @@ class Call:
         self.forward_inputs: Mapping[str, Operand] = {}
         self.saved: Mapping[str, Operand] = {}
         """Those of `inputs` that `run_forward` writes, from `forward_inputs`."""
+        self.added_to: tuple[str, ...] = ()
+        """The results that are accumulated. `expected` finds "old <name>" among its inputs."""
         self._steps: list[PostOp] = []
         self._dynamic: dict[str, Any] = {}
         self._add_quantization("scale", problem["attr-scales"], fills.powers)

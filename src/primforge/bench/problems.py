@@ -49,6 +49,8 @@ class Driver:
     takes_any_option: bool = False
     parts: Callable[[Problem], tuple[Problem, ...]] = lambda problem: (problem,)
     """The calls that a problem takes here, where oneDNN has one primitive for several of ours."""
+    call: Callable[[Problem], Any] | None = None
+    """Makes a problem's `Call`, where the usual ones do not serve."""
 
     @property
     def all_options(self) -> tuple[Option, ...]:
@@ -90,7 +92,7 @@ class Problem:
 
     @property
     def is_backward(self) -> bool:
-        return str(self.get("dir")).startswith("BWD")
+        return str(self.get("dir") or self.get("prop")).startswith("BWD")
 
     def wanted(self, inputs: Collection[str]) -> tuple[str, ...]:
         """Those of `inputs` whose gradients its direction asks for."""

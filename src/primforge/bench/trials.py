@@ -127,6 +127,8 @@ class Trial:
             buffer.clear()
             if name == "dst" and self.call.summed_type:
                 buffer.fill(operand.fill, name, self.call.summed_type)
+            elif name in self.call.added_to:
+                buffer.fill(operand.fill, f"old {name}")
 
     def expected(self) -> dict[str, Expected]:
         """To be asked before the run, which may overwrite what it reads."""
@@ -134,6 +136,7 @@ class Trial:
             name: each.values() if isinstance(each, Buffer) else each
             for name, each in self._inputs.items()
         }
+        inputs |= {f"old {name}": self.results[name].values() for name in self.call.added_to}
         return self.call.expected(
             inputs, self.results["dst"].values() if self.call.summed_type else None
         )

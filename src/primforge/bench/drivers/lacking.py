@@ -8,7 +8,7 @@ from primforge.bench.problems import Driver, Problem
 from primforge.bench.syntax import options
 from primforge.bench.syntax.values import Descriptor
 
-_NAMES = ("brgemm", "graph", "rnn", "zeropad")
+_NAMES = ("brgemm", "graph", "zeropad")
 
 
 def _build(problem: Problem) -> Case:
@@ -18,7 +18,7 @@ def _build(problem: Problem) -> Case:
 DRIVERS = [
     Driver(
         name,
-        (options.direction("FWD_I", "prop") if name == "rnn" else options.direction("FWD_D"),),
+        (options.direction("FWD_D"),),
         lambda text: Descriptor(()),
         _build,
         takes_any_option=True,

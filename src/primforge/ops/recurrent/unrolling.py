@@ -96,10 +96,11 @@ class Unrolling(Network):
             cells = self.cell_history(track, slots)
             self.add_up("saved cell states", cells.after, saved["cells"])
         gates = over_time("gradient of gates", width)
+        has_inner = projects or (cell.is_gru and not cell.resets_late)
         return _Pass(
             track, saved, incoming, gates,
             over_time("gradient of late gates", width) if cell.resets_late else gates,
-            over_time("inner", size * (projects or (cell.is_gru and not cell.resets_late))),
+            self.held("inner", (self.steps * has_inner, self.batch, size)),
             over_time("gradient of projected", output * projects),
             over_time("attended", size * cell.attends),
             cells, carried("state", output), carried("cell_state", size * cell.is_lstm),
