@@ -84,6 +84,19 @@ def _pin(owner: object) -> object:
     return None if root is None else weakref.ref(root)
 
 
+def _pointer_maker() -> Callable[[int], Any]:
+    """A ctypes object has its address where an array does, and is made ten times as fast."""
+    quick: Callable[[int], Any] = ctypes.c_char.from_address
+    probe = np.empty(1, BYTE)
+    if sys.implementation.name == "cpython" and address_of(quick(at := address_of(probe))) == at:
+        return quick
+    return lambda address: borrow(address, 1, None, writeable=True)
+
+
+pointer_to = _pointer_maker()
+"""What the runner takes for an array at this address. It keeps nothing alive."""
+
+
 def pinned_view(array: Array) -> Array:
     """The same elements in an array of our own, whose memory stays put for as long as it lives."""
     interface = {

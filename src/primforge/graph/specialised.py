@@ -34,16 +34,15 @@ class _Whole(Operation):
 WHOLE = _Whole()
 
 
-class _HostProgram(NamedTuple):
+class HostProgram(NamedTuple):
     words: Array
     arena_bytes: int
 
 
-def _with_an_arena(pools: Pools) -> Callable[..., Any]:
+def with_an_arena(launch: Callable[..., Any], pools: Pools) -> Callable[..., Any]:
     """The runner keeps only a small scratch between calls, and a model's may be large."""
-    launch = team.launch_function()
 
-    def run(program: _HostProgram, *arguments: Any) -> Any:
+    def run(program: HostProgram, *arguments: Any) -> Any:
         arena = pools.take_arena(program.arena_bytes)
         try:
             return launch(program.words, *arguments, arena)
@@ -102,12 +101,16 @@ class Specialised(Caller):
         self.lowered = self._lower(self.inputs, self.results)
         super().__init__(Request(WHOLE, (), tuple(self.descs), save=True), backend, supply.buffers)
         if backend.device is None:
-            self.launch = _with_an_arena(store.pools)
+            self.launch = with_an_arena(team.launch_function(), store.pools)
             self.allocate = store.pools.result
         self._program = self._link(self.lowered, list(self.results))
 
     def described_type(self, name: str) -> DType | None:
         return element_type(self.descs[name]) if name in self.descs else None
+
+    def promised_scratchpad(self) -> int:
+        """Other strides may need more, and the call then takes its own."""
+        return 0
 
     def is_weak(self, number: int) -> bool:
         return False
@@ -141,7 +144,7 @@ class Specialised(Caller):
         buffers, size = self._buffers(fresh, outs), lowered.arena_bytes
         if self.backend.device is not None:
             return self.backend.link(Schedule(launches, {ARENA: size}), buffers)
-        return _HostProgram(self.backend.link(Schedule(launches), [*buffers, ARENA]), size)
+        return HostProgram(self.backend.link(Schedule(launches), [*buffers, ARENA]), size)
 
     def _check_out(self, name: str, out: Placed) -> None:
         if name not in self.results:

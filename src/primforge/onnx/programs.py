@@ -17,11 +17,12 @@ from primforge.core.cache import BoundedCache
 from primforge.core.description import Desc
 from primforge.graph import Graph
 from primforge.graph.constants import Constants, as_array
+from primforge.graph.formulas import NO_FAULT
 from primforge.graph.nodes import Input, Output, ordered
 from primforge.graph.partitions import compile_nodes
 from primforge.onnx.model import Model
 from primforge.onnx.tensors import Array, dtype_of
-from primforge.onnx.walk import NO_FAULT, Check, Tensor, Walk
+from primforge.onnx.walk import Check, Tensor, Walk
 from primforge.ops.operation import row_major
 
 Feeds: TypeAlias = Mapping[str, Array | list[Array] | None]

@@ -17,30 +17,26 @@ import onnx
 from onnx import helper
 
 from primforge.api.tensor import Tensor as Stored
-from primforge.core.description import Desc
-from primforge.core.dtypes import S64, DType
+from primforge.core.dtypes import DType
 from primforge.core.errors import Error, InvalidArgument, Unsupported
 from primforge.graph import Graph
-from primforge.ir.expr import Expr, greater, where
+from primforge.graph.formulas import fault_among, formula
+from primforge.ir.expr import Expr
 from primforge.onnx import sizes
 from primforge.onnx.files import Files
 from primforge.onnx.model import Body, Model, Node, Reader, Reference, damaged
 from primforge.onnx.table import OPERATORS, Schema
 from primforge.onnx.tensors import CODES, Array, dtype_of, spelling
-from primforge.ops.formula import Formula, Frame
 
 Tensor: TypeAlias = Any
 """An array or a graph's value: both have `shape`, and `dtype_of` gives their type."""
 
-NO_FAULT = S64.lowest
 _DEEPEST = 64
 _MISFITS = (
     *(ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
     *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError),
 )
 """What comes of taking apart a shape or an attribute that is not as the operator demands."""
-_FORMULA = Formula()
-_UNREAD = np.zeros((), np.uint8)
 _TYPE_NAMES = {dtype: f"tensor({spelling(code)})" for dtype, code in CODES.items()}
 
 
@@ -60,13 +56,6 @@ def _out_of_range(index: int, allowed: range) -> str:
         f"the index {index} is out of range: it must be from {allowed.start} to "
         f"{allowed.stop - 1}. Check the inputs that the indices come from."
     )
-
-
-def _find_bad_index(frame: Frame, allowed: range) -> Expr:
-    index = frame.read(0, range(len(frame.shape))).cast(S64)
-    fits = (index >= frame.number(allowed.start)) & (index < frame.number(allowed.stop))
-    fault = where(fits, NO_FAULT, greater(index, NO_FAULT + 1))
-    return frame.reduce("max", fault) if frame.shape else fault
 
 
 def _type_of(value: Any) -> onnx.TypeProto:
@@ -247,7 +236,7 @@ class Walk:
                 if index not in allowed:
                     raise InvalidArgument(_out_of_range(index, allowed))
             return
-        fault = self.formula(_find_bad_index, [indices], (), S64, allowed, over=indices.shape)
+        fault = fault_among(self.graph, indices, allowed)
         self.checks.append(Check(fault, str(self.node), allowed))
 
     def map(
@@ -270,13 +259,7 @@ class Walk:
         """See `ops/formula.py`. The sizes in `over` are those of the reduced axes."""
         if min(shape, default=0) < 0:
             raise ValueError(f"the result would have the shape {tuple(shape)}")
-        Desc(tuple(shape), dtype.name)  # It refuses what no address could reach.
-        parameters = _FORMULA.parameters(function, arguments, tuple(shape), dtype.name, tuple(over))
-        # A result is of its first input's kind, so there must be one even if nothing reads it.
-        tensors = {f"src{number}": each for number, each in enumerate(sources or [_UNREAD])}
-        value = self.graph._apply(_FORMULA, parameters, tensors, dtype=dtype.name)
-        self.graph._node(value, "value").origins = (parameters.label,)
-        return value
+        return formula(self.graph, function, sources, shape, dtype, *arguments, over=over)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         if tuple(shape) == x.shape:

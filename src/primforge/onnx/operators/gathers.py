@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator as python
 from collections.abc import Sequence
 
 import numpy as np
 
 from primforge.core.checks import choice
 from primforge.core.dtypes import BOOLEAN, S64
+from primforge.graph import formulas
+from primforge.graph.formulas import all_of, from_either_end
 from primforge.ir.expr import Expr, constant, greater, lesser, where
 from primforge.maths.conversions import convert
 from primforge.maths.division import modulo, truncate
@@ -25,24 +25,6 @@ from primforge.onnx.walk import Tensor, Walk
 from primforge.ops.formula import Frame, Index
 
 
-def from_either_end(frame: Frame, index: Expr, size: int) -> tuple[Expr, Expr]:
-    """An index that counts from the end if it is negative, and whether it is in range."""
-    index, length = index.cast(S64), frame.number(size)
-    place = where(index < 0, index + length, index)
-    return place, (place >= 0) & (place < length)
-
-
-def all_of(conditions: Sequence[Expr]) -> Expr:
-    return functools.reduce(python.and_, conditions, constant(1, BOOLEAN))
-
-
-def _gather(frame: Frame, axis: int) -> Expr:
-    after = axis + len(frame.shape_of(1))
-    index = frame.read(1, range(axis, after))
-    place, valid = from_either_end(frame, index, frame.shape_of(0)[axis])
-    return frame.read(0, [*range(axis), place, *range(after, frame.rank)], valid)
-
-
 @operator("Gather")
 def gather(walk: Walk, data: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = one_axis(axis, len(data.shape))
@@ -51,12 +33,7 @@ def gather(walk: Walk, data: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     if isinstance(indices, np.ndarray) and indices.size == 1:
         first = int(indices.item()) % size
         return walk.reshape(walk.slice(data, {axis: slice(first, first + 1)}), shape)
-    return walk.formula(_gather, [data, indices], shape, dtype_of(data), axis)
-
-
-def _gather_elements(frame: Frame, axis: int) -> Expr:
-    index = frame.read(1, range(frame.rank))
-    return frame.along(0, axis, *from_either_end(frame, index, frame.shape_of(0)[axis]))
+    return walk.formula(formulas.gather, [data, indices], shape, dtype_of(data), axis)
 
 
 def corner(walk: Walk, data: Tensor, shape: Sequence[int], axis: int) -> Tensor:
@@ -72,7 +49,7 @@ def gather_elements(walk: Walk, data: Tensor, indices: Tensor, *, axis: int) -> 
     axis = one_axis(axis, len(data.shape))
     walk.check_indices(indices, range(-data.shape[axis], data.shape[axis]))
     sources = [corner(walk, data, indices.shape, axis), indices]
-    return walk.formula(_gather_elements, sources, indices.shape, dtype_of(data), axis)
+    return walk.formula(formulas.gather_elements, sources, indices.shape, dtype_of(data), axis)
 
 
 def coordinates(walk: Walk, indices: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -83,15 +60,6 @@ def coordinates(walk: Walk, indices: Tensor, sizes: Sequence[int]) -> list[Tenso
     return parts
 
 
-def _gather_slices(frame: Frame, batch: int, count: int) -> Expr:
-    outer, sizes = len(frame.shape_of(1)), frame.shape_of(0)[batch:]
-    found = [
-        from_either_end(frame, frame.read(1 + at, range(outer)), sizes[at]) for at in range(count)
-    ]
-    indices: list[Index] = [*range(batch), *(place for place, _ in found)]
-    return frame.read(0, [*indices, *range(outer, frame.rank)], all_of([ok for _, ok in found]))
-
-
 @operator("GatherND")
 def gather_slices(walk: Walk, data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     if not 0 <= batch_dims < len(indices.shape) or indices.shape[-1] == 0:
@@ -99,7 +67,9 @@ def gather_slices(walk: Walk, data: Tensor, indices: Tensor, *, batch_dims: int 
     parts = coordinates(walk, indices, data.shape[batch_dims:])
     shape = (*indices.shape[:-1], *data.shape[batch_dims + len(parts) :])
     sources = [data, *parts]
-    return walk.formula(_gather_slices, sources, shape, dtype_of(data), batch_dims, len(parts))
+    return walk.formula(
+        formulas.gather_slices, sources, shape, dtype_of(data), batch_dims, len(parts)
+    )
 
 
 def _pad(frame: Frame, mode: str, befores: tuple[int, ...]) -> Expr:

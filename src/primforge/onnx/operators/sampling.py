@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from primforge.core.checks import choice
 from primforge.core.dtypes import BOOLEAN, S64
 from primforge.core.errors import Unsupported
+from primforge.graph.formulas import all_of
 from primforge.ir.expr import Expr, constant, floor, greater, lesser, round_even, where
 from primforge.maths.conversions import convert
-from primforge.onnx.operators.gathers import all_of
 from primforge.onnx.operators.resizing import cubic_weight
 from primforge.onnx.operators.windows import Sizes
 from primforge.onnx.table import operator

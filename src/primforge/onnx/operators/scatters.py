@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from primforge.core.checks import choice
 from primforge.core.dtypes import S64, U64
 from primforge.core.errors import Unsupported
+from primforge.graph.formulas import from_either_end
 from primforge.ir.expr import Expr, constant, where
 from primforge.ir.stage import ReduceKind
 from primforge.maths.division import modulo, quotient
@@ -20,7 +21,7 @@ from primforge.maths.elementary import maximum, minimum
 from primforge.maths.reductions import identity
 from primforge.onnx.operators.axes import one_axis, replaced
 from primforge.onnx.operators.elementwise import number
-from primforge.onnx.operators.gathers import coordinates, corner, from_either_end, pad
+from primforge.onnx.operators.gathers import coordinates, corner, pad
 from primforge.onnx.table import operator
 from primforge.onnx.tensors import dtype_of
 from primforge.onnx.walk import Tensor, Walk

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 from primforge.core.checks import choice
 from primforge.core.dtypes import S64
 from primforge.core.errors import Unsupported
+from primforge.graph.formulas import all_of
 from primforge.ir.expr import Expr, constant, where
 from primforge.onnx.operators.elementwise import real_for
-from primforge.onnx.operators.gathers import all_of
 from primforge.onnx.table import operator
 from primforge.onnx.tensors import dtype_of
 from primforge.onnx.walk import Tensor, Walk

@@ -32,6 +32,9 @@ PYTHON_FUNCTIONS = (
     "PyThread_start_new_thread",
 )
 
+OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num")
+"""GNU's entry points, which LLVM's and Intel's runtimes have too."""
+
 _SPINS_BEFORE_SLEEP = 1 << 14
 """About 0.3 ms, which bridges the Python between two calls."""
 _SPINS_BETWEEN_YIELDS = 1 << 12
@@ -129,6 +132,17 @@ def worker(architecture: str) -> Function:
     return code
 
 
+def guest(architecture: str) -> Function:
+    """What each thread of OpenMP's team does for one step. A step may have work for fewer."""
+    code = _Runner("guest", [POINTER])
+    (pool,) = code.parameters
+    number = code.call_for(S32, "omp_get_thread_num").cast(S64)
+    has_work = number < code.get(_member(pool, 0), Member.THREADS)
+    with code.when(has_work), code.usual_float_mode(architecture):
+        code.work(_member(pool, number), lambda _: None)
+    return code
+
+
 def poll() -> Function:
     code = _Runner("poll", [POINTER])
     (watch,) = code.parameters
@@ -194,12 +208,15 @@ class _Launcher(_Runner):
         threads, owns = self.variable(1), self.variable(0)
         with self.when(wanted > 1), self.when(self.atomic("exchange", taken, 1) == 0):
             owns.set(1)
-            with self.loop(self.get(self.pool, Pool.STARTED) + 1, wanted):
-                self.start_worker()
-            threads.set(lesser(wanted, self.get(self.pool, Pool.STARTED) + 1))
+            threads.set(self.recruit(wanted))
         yield threads.get()
         with self.when(owns.get() != 0):
             self.atomic("store", taken, 0)
+
+    def recruit(self, wanted: Expr) -> Expr:
+        with self.loop(self.get(self.pool, Pool.STARTED) + 1, wanted):
+            self.start_worker()
+        return lesser(wanted, self.get(self.pool, Pool.STARTED) + 1)
 
     def start_worker(self) -> None:
         """If the system has no thread to give, the call goes on with those that it has."""
@@ -303,12 +320,17 @@ class _Launcher(_Runner):
             self.set(member, Member.THREADS, team)
             self.set(member, Member.RUN, run)
             self.set(member, Member.NUMBER, number)
-            with (
-                self.when(number > 0),
-                self.when(self.atomic("exchange", member, State.ASSIGNED) == State.ASLEEP),
-            ):
-                self.call("PyThread_release_lock", self.get(member, Member.ALARM).cast(POINTER))
+            self.start(member, number)
+        self.finish(step, team)
 
+    def start(self, member: Expr, number: Expr) -> None:
+        with (
+            self.when(number > 0),
+            self.when(self.atomic("exchange", member, State.ASSIGNED) == State.ASLEEP),
+        ):
+            self.call("PyThread_release_lock", self.get(member, Member.ALARM).cast(POINTER))
+
+    def finish(self, step: Expr, team: Expr) -> None:
         def stop_if_interrupted(count: Expr) -> None:
             self.look_for_signals(step, count)
             with self.when(self.failed.get() != 0), self.loop(0, team) as number:
@@ -334,5 +356,22 @@ class _Launcher(_Runner):
         self.failed.set(self.get(self.watch, Watch.INTERRUPTED))  # A kernel may have polled too.
 
 
-def launcher(architecture: str) -> Function:
-    return _Launcher(architecture)
+class _OpenMpLauncher(_Launcher):
+    """Each step is a parallel region of another library's team. Signals wait for its end."""
+
+    def recruit(self, wanted: Expr) -> Expr:
+        return wanted
+
+    def start(self, member: Expr, number: Expr) -> None:
+        pass
+
+    def finish(self, step: Expr, team: Expr) -> None:
+        # Asked for fewer than its whole team, OpenMP would end the others and start them again.
+        whole = self.get(self.pool, Pool.LIMIT).cast(S32)
+        entry = self.get(self.pool, Pool.WORKER).cast(POINTER)
+        self.call("GOMP_parallel", entry, self.pool, whole, constant(0, S32))
+        self.look_for_signals(step, self.get(step, Step.TASKS))
+
+
+def launcher(architecture: str, on_openmp: bool) -> Function:
+    return (_OpenMpLauncher if on_openmp else _Launcher)(architecture)

@@ -1,0 +1,66 @@
+"""What is changed in PyTorch's graphs before any size is known. Each result still runs there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._functorch.partitioners import default_partition
+
+aten = torch.ops.aten
+
+ONLY_SAVED = "primforge_only_saved"
+"""In a forward graph's output node: where the results end and the saved tensors begin."""
+
+_TAKEN_APART = """
+    addcdiv addcmul baddbmm elu elu_backward hardsigmoid_backward hardswish_backward
+    hardtanh_backward leaky_relu_backward mse_loss mse_loss_backward native_dropout_backward
+    sigmoid_backward softplus softplus_backward tanh_backward
+"""
+
+
+def _dropout(x: Any, p: float, train: bool | None) -> Any:
+    """PyTorch draws the mask, as it would in eager mode, and needs no value of ours for that."""
+    if not x.is_cpu or train is False or not 0 < p < 1 or not x.is_floating_point():
+        return NotImplemented
+    like = torch.empty_like(x)
+    blank = torch.empty_strided(like.shape, like.stride(), dtype=torch.bool, device=x.device)
+    mask = aten.bernoulli.p(blank, 1 - p)
+    return x * mask * (1 / (1 - p)), mask
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    known = get_decompositions([getattr(aten, name) for name in _TAKEN_APART.split()])
+    return {**known, aten.native_dropout.default: _dropout}
+
+
+def max_pool2d_backward(gradient: Any, x: Any, *window: Any) -> Any:
+    """Without the indices, which PyTorch counts in another way than our kernels."""
+    _, indices = aten.max_pool2d_with_indices(x, *window)
+    return aten.max_pool2d_with_indices_backward(gradient, x, *window, indices)
+
+
+def _forget_indices(node: Any) -> None:
+    _, x, *_, indices = node.args
+    maker = indices.args[0] if indices.args else None
+    is_own = getattr(maker, "target", None) is aten.max_pool2d_with_indices.default
+    if is_own and maker.args[0] is x:
+        node.target, node.args = max_pool2d_backward, node.args[:-1]
+        if not indices.users:
+            node.graph.erase_node(indices)
+
+
+def forward_and_backward(joint: Any, inputs: Any, *, num_fwd_outputs: int, **more: Any) -> Any:
+    for node in list(joint.graph.nodes):
+        if node.target is aten.detach.default and all(it.op != "output" for it in node.users):
+            node.replace_all_uses_with(node.args[0])  # Or the same tensor would be saved twice.
+            joint.graph.erase_node(node)
+    for node in list(joint.graph.nodes):
+        if node.target is aten.max_pool2d_with_indices_backward.default:
+            _forget_indices(node)
+    joint.recompile()
+    forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
+    forward.graph.output_node().meta[ONLY_SAVED] = num_fwd_outputs
+    return forward, backward

@@ -1,0 +1,98 @@
+"""A run of operations as one compiled graph, which reads and writes PyTorch's tensors in place."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from primforge.api import scratchpads
+from primforge.api.memory import pointer_to
+from primforge.api.resolve import Placed
+from primforge.core.errors import InvalidArgument
+from primforge.core.layout import Layout
+from primforge.graph.accounts import explanation
+from primforge.graph.formulas import NO_FAULT
+from primforge.graph.pools import Pools
+from primforge.graph.specialised import Specialised, with_an_arena
+from primforge.targets.cpu import team
+from primforge.torch.forms import TYPES, Form
+from primforge.torch.table import Check
+
+_pools = Pools()
+"""All graphs share their arenas: a model that is compiled in many pieces runs one at a time."""
+
+
+@functools.cache
+def _launcher() -> Callable[..., Any]:
+    """Two teams that take turns would each spin on the cores while the other works."""
+    uses_openmp = "parallel backend: OpenMP" in torch.__config__.parallel_info()
+    theirs = team.openmp_launch_function(torch._C.__file__) if uses_openmp else None
+    return with_an_arena(theirs or team.launch_function(), _pools)
+
+
+def _placed(tensor: Any) -> Placed:
+    return Placed(TYPES[tensor.dtype], Layout.strided(tuple(tensor.shape), tensor.stride()))
+
+
+class Segment:
+    """It takes its inputs, and returns new tensors of these forms. The faults come last."""
+
+    def __init__(
+        self,
+        graph: Specialised,
+        forms: Sequence[Form],
+        checks: Sequence[Check],
+        unsure: Sequence[int],
+    ) -> None:
+        """`unsure` numbers the inputs that PyTorch computes, whose strides may be any."""
+        self.graph, self._forms, self._unsure = graph, forms, unsure
+        self._checks = [each._replace(fault=None) for each in checks]
+        self._programs: dict[Hashable, Any] = {}
+        self._scratch_bytes: int | None = None
+        if graph.backend.device is None:
+            self._constants = [each.array for each in graph.constants.values()]
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        results = [form.allocate() for form in self._forms]
+        if self.graph.backend.device is None:
+            self._run_on_the_host(inputs, results)
+        else:
+            self._run_on_the_device(inputs, results)
+        for check in reversed(self._checks):
+            if (index := results.pop().item()) != NO_FAULT:
+                raise IndexError(
+                    f"{check.operation}: the index {index} is out of range: it must be from "
+                    f"{check.allowed.start} to {check.allowed.stop - 1}. Check the model's inputs."
+                )
+        return results
+
+    def explain(self) -> str:
+        return explanation(self.graph)
+
+    def _run_on_the_host(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        unsure = [inputs[at] for at in self._unsure]
+        key = tuple([(each.shape, each.stride(), each.dtype) for each in unsure])
+        if (program := self._programs.get(key)) is None:
+            program = self._programs[key] = self.graph.prepare([*map(_placed, inputs)], ()).program
+        addresses = [each.data_ptr() for each in inputs]
+        if not all(addresses):
+            raise InvalidArgument(
+                "an input of the compiled graph has no memory: its storage was freed or resized. "
+                "Give it its values back before the call."
+            )
+        written = [pointer_to(each.data_ptr()) for each in results]
+        team.set_openmp_threads(torch.get_num_threads())
+        _launcher()(program, None, *map(pointer_to, addresses), *self._constants, *written)
+
+    def _run_on_the_device(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        """A call on PyTorch's tensors follows its current stream unasked."""
+        if self._scratch_bytes is None:
+            program = self.graph.prepare(list(self.graph.inputs.values()), ()).program
+            self._scratch_bytes = scratchpads.bytes_wanted(program)
+        scratch = None
+        if self._scratch_bytes and results[0].is_cuda:
+            scratch = results[0].new_empty(self._scratch_bytes, dtype=torch.uint8)
+        self.graph.run(inputs, dict(zip(self.graph.results, results, strict=True)), None, scratch)
