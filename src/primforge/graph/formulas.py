@@ -83,4 +83,4 @@ def gather_slices(frame: Frame, batch: int, count: int) -> Expr:
         from_either_end(frame, frame.read(1 + at, range(outer)), sizes[at]) for at in range(count)
     ]
     indices = [*range(batch), *(place for place, _ in found), *range(outer, frame.rank)]
-    return frame.read(0, indices, all_of([fits for _, fits in found]))  # type: ignore[arg-type]
+    return frame.read(0, indices, all_of([fits for _, fits in found]))

@@ -147,7 +147,7 @@ class _Cutter:
     def leave_to_pytorch(self, node: Any) -> None:
         self.step(_in_pytorch(node), [self.as_traced(each) for each in node.all_input_nodes], node)
 
-    def as_traced(self, node: Any) -> Hashable:
+    def as_traced(self, node: Any) -> Any:
         """The name of a value for PyTorch, whose views count on the strides that were traced."""
         if node not in self.held:
             if is_view(node):

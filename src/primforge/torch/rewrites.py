@@ -44,7 +44,7 @@ def max_pool2d_backward(gradient: Any, x: Any, *window: Any) -> Any:
 
 def _forget_indices(node: Any) -> None:
     _, x, *_, indices = node.args
-    maker = indices.args[0] if indices.args else None
+    maker: Any = indices.args[0] if indices.args else None
     is_own = getattr(maker, "target", None) is aten.max_pool2d_with_indices.default
     if is_own and maker.args[0] is x:
         node.target, node.args = max_pool2d_backward, node.args[:-1]

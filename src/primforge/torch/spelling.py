@@ -80,8 +80,8 @@ class Draft:
     def _spell(self, node: Any, results: list[list[Any]]) -> tuple[Site, list[Value]]:
         entry, forms = entry_of(node), [self.form(each[0]) if each else None for each in results]
         assert entry is not None
-        tensors = [each.meta.get("val") for each in node.all_input_nodes]
-        devices = {each.device for each in (*tensors, *forms) if hasattr(each, "device")}
+        tensors: list[Any] = [*forms, *[each.meta.get("val") for each in node.all_input_nodes]]
+        devices = {each.device for each in tensors if hasattr(each, "device")}
         require(len(devices) == 1, "its tensors are on several devices")
         require(not node.kwargs.get("pin_memory"), "it pins memory")
         site = Site(self.graph, name_of(node.target), forms)

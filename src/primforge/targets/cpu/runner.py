@@ -32,7 +32,7 @@ PYTHON_FUNCTIONS = (
     "PyThread_start_new_thread",
 )
 
-OPENMP_FUNCTIONS = ("GOMP_parallel", "omp_get_thread_num")
+OPENMP_FUNCTIONS = ("GOMP_parallel_start", "GOMP_parallel_end", "omp_get_thread_num")
 """GNU's entry points, which LLVM's and Intel's runtimes have too."""
 
 _SPINS_BEFORE_SLEEP = 1 << 14
@@ -105,6 +105,13 @@ class _Runner(Function):
                     after_run(run)
                 claiming.condition = first + run < stop
 
+    def accept(self, member: Expr) -> None:
+        """Do the job, unless the caller has taken it back."""
+        found = self.atomic("compare_exchange", member, State.ASSIGNED, State.RUNNING)
+        with self.when(found == State.ASSIGNED):
+            self.work(member, lambda _: None)
+            self.atomic("store", member, State.IDLE)
+
 
 def _member(pool: Expr, number: Expr | int) -> Expr:
     return advance(pool, integer(number) * Member.WORDS + Pool.WORDS, S64)
@@ -117,10 +124,7 @@ def worker(architecture: str) -> Function:
         spins = code.variable(0)
         with code.repeat() as forever:
             with code.when(code.atomic("load", member) == State.ASSIGNED):
-                found = code.atomic("compare_exchange", member, State.ASSIGNED, State.RUNNING)
-                with code.when(found == State.ASSIGNED):
-                    code.work(member, lambda _: None)
-                    code.atomic("store", member, State.IDLE)
+                code.accept(member)
                 spins.set(0)
             with code.otherwise(), code.when(code.spin(spins) > _SPINS_BEFORE_SLEEP):
                 found = code.atomic("compare_exchange", member, State.IDLE, State.ASLEEP)
@@ -133,13 +137,17 @@ def worker(architecture: str) -> Function:
 
 
 def guest(architecture: str) -> Function:
-    """What each thread of OpenMP's team does for one step. A step may have work for fewer."""
+    """A thread of OpenMP's team, which is a worker until the call ends. It never sleeps."""
     code = _Runner("guest", [POINTER])
     (pool,) = code.parameters
     number = code.call_for(S32, "omp_get_thread_num").cast(S64)
-    has_work = number < code.get(_member(pool, 0), Member.THREADS)
-    with code.when(has_work), code.usual_float_mode(architecture):
-        code.work(_member(pool, number), lambda _: None)
+    with code.usual_float_mode(architecture):
+        spins = code.variable(0)
+        with code.repeat() as staying:
+            with code.when(code.atomic("load", _member(pool, number)) == State.ASSIGNED):
+                code.accept(_member(pool, number))
+            code.spin(spins)
+            staying.condition = number <= code.atomic("load", advance(pool, Pool.STARTED, S64))
     return code
 
 
@@ -211,12 +219,16 @@ class _Launcher(_Runner):
             threads.set(self.recruit(wanted))
         yield threads.get()
         with self.when(owns.get() != 0):
+            self.dismiss()
             self.atomic("store", taken, 0)
 
     def recruit(self, wanted: Expr) -> Expr:
         with self.loop(self.get(self.pool, Pool.STARTED) + 1, wanted):
             self.start_worker()
         return lesser(wanted, self.get(self.pool, Pool.STARTED) + 1)
+
+    def dismiss(self) -> None:
+        """Our own workers stay for the next call."""
 
     def start_worker(self) -> None:
         """If the system has no thread to give, the call goes on with those that it has."""
@@ -320,17 +332,12 @@ class _Launcher(_Runner):
             self.set(member, Member.THREADS, team)
             self.set(member, Member.RUN, run)
             self.set(member, Member.NUMBER, number)
-            self.start(member, number)
-        self.finish(step, team)
+            with (
+                self.when(number > 0),
+                self.when(self.atomic("exchange", member, State.ASSIGNED) == State.ASLEEP),
+            ):
+                self.call("PyThread_release_lock", self.get(member, Member.ALARM).cast(POINTER))
 
-    def start(self, member: Expr, number: Expr) -> None:
-        with (
-            self.when(number > 0),
-            self.when(self.atomic("exchange", member, State.ASSIGNED) == State.ASLEEP),
-        ):
-            self.call("PyThread_release_lock", self.get(member, Member.ALARM).cast(POINTER))
-
-    def finish(self, step: Expr, team: Expr) -> None:
         def stop_if_interrupted(count: Expr) -> None:
             self.look_for_signals(step, count)
             with self.when(self.failed.get() != 0), self.loop(0, team) as number:
@@ -357,20 +364,19 @@ class _Launcher(_Runner):
 
 
 class _OpenMpLauncher(_Launcher):
-    """Each step is a parallel region of another library's team. Signals wait for its end."""
+    """The whole call is one parallel region, so only its end waits for a thread that is late."""
 
     def recruit(self, wanted: Expr) -> Expr:
-        return wanted
-
-    def start(self, member: Expr, number: Expr) -> None:
-        pass
-
-    def finish(self, step: Expr, team: Expr) -> None:
+        self.set(self.pool, Pool.STARTED, wanted - 1)
         # Asked for fewer than its whole team, OpenMP would end the others and start them again.
         whole = self.get(self.pool, Pool.LIMIT).cast(S32)
         entry = self.get(self.pool, Pool.WORKER).cast(POINTER)
-        self.call("GOMP_parallel", entry, self.pool, whole, constant(0, S32))
-        self.look_for_signals(step, self.get(step, Step.TASKS))
+        self.call("GOMP_parallel_start", entry, self.pool, whole)
+        return wanted
+
+    def dismiss(self) -> None:
+        self.atomic("store", advance(self.pool, Pool.STARTED, S64), 0)
+        self.call("GOMP_parallel_end")
 
 
 def launcher(architecture: str, on_openmp: bool) -> Function:
