@@ -23,6 +23,7 @@ from tests.support.compare import threads
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GPU_PAGE = ROOT / "docs" / "gpu.md"
+PYTORCH_PAGE = ROOT / "docs" / "pytorch.md"  # tests/test_torch_backend.py runs it.
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -69,7 +70,9 @@ def run_examples(page, text, without=()):
                 exec(compile("\n" * line + block[2], str(page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", sorted({*PAGES} - {GPU_PAGE}), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", sorted({*PAGES} - {GPU_PAGE, PYTORCH_PAGE}), ids=lambda page: page.name
+)
 def test_examples_run(page):
     run_examples(page, read(page))
 

@@ -107,7 +107,7 @@ class _Timed(Function):
             results = stopwatch.run(*arguments)
         found = {(each.name, each.reason): each for each in explanation.operations}
         for node, seconds in stopwatch.seconds.items():
-            reason = program.reasons.get(node) if program else "a tensor is of a subclass"
+            reason = program.reasons.get(node) if program else "a tensor is not a plain one"
             name = name_of(node.target).removeprefix("primforge.torch.rewrites.")
             _, calls, before, _ = found.get((name, reason), (name, 0, 0.0, reason))
             found[name, reason] = Operation(name, calls + 1, before + seconds, reason)

@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 
+from primforge.core.cache import BoundedCache
 from primforge.torch.forms import is_ordinary
 from primforge.torch.partitioning import program_for
 from primforge.torch.program import Program
 from primforge.torch.weights import Watch
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
+_PLANNED_AT_ONCE = 32
+_CALLS_BEFORE_PLANNING = 16
+"""Planning takes as long as many calls. Once a graph has met so many sets of sizes, they may never
+recur, as when text is generated, and each further one runs in PyTorch until it has."""
 
 
 class Function:
@@ -26,6 +31,8 @@ class Function:
         self._varying = sorted({*self._tensors} - {*weights})
         self._sizes = [at for at, each in enumerate(traced) if isinstance(each, torch.SymInt)]
         self._watch = Watch(weights)
+        self._planned: set[Hashable] = set()
+        self._calls: BoundedCache[int] = BoundedCache(4096)
 
     def __call__(self, arguments: list[Any]) -> Any:
         if (program := self.program(arguments)) is None:
@@ -33,7 +40,7 @@ class Function:
         return program.run(arguments)
 
     def program(self, arguments: Sequence[Any]) -> Program | None:
-        """None if some tensor's memory may not be its values, as with a subclass."""
+        """None for rare sizes, or if some tensor's bytes may not be its values."""
         tensors = [arguments[at] for at in self._varying]
         if not _PLAIN.issuperset([type(arguments[at]) for at in self._tensors]):
             return None
@@ -41,8 +48,16 @@ class Function:
         key: Hashable = (*forms, *[arguments[at] for at in self._sizes])
         packed = self._watch.packed_for(arguments)
         if (program := packed.programs.get(key)) is None:
-            if not all(is_ordinary(arguments[at]) for at in self._tensors):
+            if self._is_rare(key) or not all(is_ordinary(arguments[at]) for at in self._tensors):
                 return None
             program = program_for(self.module, arguments, packed, self._winograd)
             packed.programs.put(key, program)
         return program
+
+    def _is_rare(self, key: Hashable) -> bool:
+        if len(self._planned) < _PLANNED_AT_ONCE:
+            self._planned.add(key)
+        if key in self._planned:
+            return False
+        calls = self._calls.put(key, ((self._calls.get(key) or 0) + 1) % _CALLS_BEFORE_PLANNING)
+        return calls != 0

@@ -19,7 +19,7 @@ from primforge.graph.nodes import Input, Output, ordered
 from primforge.graph.partitions import compile_nodes
 from primforge.torch.forms import SYMBOLIC, Declined, Form, Sizes, is_ordinary, require
 from primforge.torch.program import Program, Step
-from primforge.torch.rewrites import ONLY_SAVED
+from primforge.torch.rewrites import PRIVATE
 from primforge.torch.segment import Segment
 from primforge.torch.spelling import Draft, is_view
 from primforge.torch.table import name_of
@@ -99,10 +99,6 @@ class _Cutter:
         for node in self.nodes:
             for each in [] if is_view(node) else node.all_input_nodes:
                 self.users.setdefault(_base(each), []).append(node)
-        output = self.nodes[-1]
-        self.outputs = list(output.args[0])
-        first_saved = output.meta.get(ONLY_SAVED, len(self.outputs))
-        self.only_saved = {*self.outputs[first_saved:]} - {*self.outputs[:first_saved]}
 
     def program(self) -> Program:
         for node in self.nodes[:-1]:
@@ -110,13 +106,13 @@ class _Cutter:
                 self.place(node)
             self.done.add(node)
         self.close_segment()
-        outputs = [self.output(at, each) for at, each in enumerate(self.outputs)]
+        outputs = [self.output(at, each) for at, each in enumerate(self.nodes[-1].args[0])]
         return Program(self.placeholders, self.steps, outputs, self.reasons)
 
     def output(self, number: int, given: Any) -> Hashable:
         if not isinstance(given, torch.fx.Node):
             return self.step(functools.partial(_constant, given), [], number)
-        return given if given in self.held and given in self.only_saved else self.as_traced(given)
+        return given if given in self.held and given.meta.get(PRIVATE) else self.as_traced(given)
 
     def step(self, function: Callable[..., Any], reads: list[Hashable], name: Hashable) -> Hashable:
         self.steps.append(Step(function, reads, [name]))
@@ -168,10 +164,8 @@ class _Cutter:
         return name
 
     def form_for(self, node: Any) -> Form:
-        """Only our backward pass sees what is only saved, and it takes any strides."""
         form, rank = self.draft.form(node), len(self.draft.form(node).shape)
-        is_free = node in self.only_saved and node in self.images and rank > 2
-        if is_free and not any(map(is_view, node.users)):
+        if node.meta.get(PRIVATE) and node in self.images and rank > 2:
             return form.arranged(Arrangement((0, *range(2, rank), 1)))
         return form
 

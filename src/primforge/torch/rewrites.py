@@ -9,10 +9,12 @@ import torch
 from torch._decomp import get_decompositions
 from torch._functorch.partitioners import default_partition
 
+from primforge.torch.spelling import entry_of, is_view
+
 aten = torch.ops.aten
 
-ONLY_SAVED = "primforge_only_saved"
-"""In a forward graph's output node: where the results end and the saved tensors begin."""
+PRIVATE = "primforge_private"
+"""Marks a saved tensor that only our operations read, so that it may lie as they like."""
 
 _TAKEN_APART = """
     addcdiv addcmul baddbmm elu elu_backward hardsigmoid_backward hardswish_backward
@@ -62,5 +64,11 @@ def forward_and_backward(joint: Any, inputs: Any, *, num_fwd_outputs: int, **mor
             _forget_indices(node)
     joint.recompile()
     forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **more)
-    forward.graph.output_node().meta[ONLY_SAVED] = num_fwd_outputs
+    outputs = forward.graph.output_node().args[0]
+    later = {node.name: node.users for node in backward.graph.find_nodes(op="placeholder")}
+    for node in {*outputs[num_fwd_outputs:]} - {*outputs[:num_fwd_outputs]}:
+        users = [user for user in node.users if user.op != "output"]
+        if node.op != "placeholder" and node.name in later:
+            users += later[node.name]
+            node.meta[PRIVATE] = all(entry_of(each) and not is_view(each) for each in users)
     return forward, backward

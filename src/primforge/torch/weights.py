@@ -22,7 +22,7 @@ from primforge.torch.spelling import is_view
 from primforge.torch.table import name_of
 
 _PACKING = ("mm", "addmm", "bmm", "convolution", "_native_batch_norm_legit_no_training")
-_SETS_OF_SIZES = 256
+_SETS_OF_SIZES = 128
 _LARGEST_COMPARED_WHOLE = 16 << 10
 _SAMPLES = np.arange(32) * (5**0.5 - 1) / 2 % 1
 """Places in a large weight, as shares of it. No stride meets these in step."""

@@ -134,7 +134,7 @@ def function(site: Site, x: Value) -> Value:
 
 @operator("neg", "abs")
 def sign(site: Site, x: Value) -> Value:
-    require(dtype_of(x).lowest < 0, "its tensor has no sign")
+    require(dtype_of(x).kind in ("float", "signed"), "its tensor has no sign")
     return site.map(site.name, getattr(python, site.name), [x], dtype_of(x))
 
 
