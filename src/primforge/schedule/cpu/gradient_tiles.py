@@ -11,14 +11,14 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from primforge.core.dtypes import S64, U32, DType
+from primforge.core.dtypes import POINTER, S64, U32, DType
 from primforge.ir.capabilities import Capabilities, DotProduct
 from primforge.ir.expr import Expr, constant, greater, lesser, substitute
 from primforge.ir.kernel import Kernel, advance, broadcast, opaque
 from primforge.ir.stage import operand, operand_names
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.sweeps import Range
-from primforge.schedule.cpu.vectors import ZERO, block_range, tasks
+from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO, block_range, tasks
 from primforge.schedule.cpu.window_blocks import (
     STAGED,
     SUMS,
@@ -33,6 +33,8 @@ from primforge.schedule.operands import moved
 
 STAGED_RIGHT = "staged right"
 ROW_WORDS = 2
+PACE_BITS = 12
+"""Of the fraction in the argument "pace", which counts lines for each step."""
 
 Form: TypeAlias = Literal["columns", "depth", "lanes"]
 """What vectors run along. With `lanes` it is the columns, each with a channel of its own."""
@@ -44,10 +46,13 @@ class GradientRecipe(NamedTuple):
     form: Form
     height: int
     vectors: int
+    lanes: int
     mixes_taps: bool
     """One tap has too few rows to fill a tile, so pixels are listed by regions."""
     dot: DotProduct | None
     """Both sides are staged as words, each of which holds a number from two images."""
+    prefetches: int
+    """Lines of the next block to fetch in each step of the tile."""
 
 
 class _Generator(Blocks):
@@ -55,6 +60,8 @@ class _Generator(Blocks):
         super().__init__("weights_gradient", recipe.blocks, cpu, recipe.vectors)
         self.recipe, self.depth = recipe, self.columns
         self.right = STAGED_RIGHT if recipe.right_staging else operand_names(self.maths.right)[0]
+        self.fetched, self.last_line = self.kernel.variable(0), ZERO
+        self.lanes, self.width = recipe.lanes, recipe.lanes * recipe.vectors
         self.word: DType = U32 if recipe.dot else self.dtype
 
     @property
@@ -81,8 +88,12 @@ class _Generator(Blocks):
             with kernel.when((self.wide.stop - self.wide.first) % self.width != 0):
                 self.clear(STAGED)
                 self.clear(STAGED_RIGHT)
-            ends = (at * argument("blocks") // argument(("grid", 0)) for at in (part, part + 1))
-            with kernel.loop(*ends) as number:
+            begin, end = (
+                at * argument("blocks") // argument(("grid", 0)) for at in (part, part + 1)
+            )
+            with kernel.loop(begin, end) as number:
+                if self.recipe.prefetches:
+                    self.list_lines(number + 1, end, Range(axes.channel, *channels))
                 self.find_block(number)
                 self.stage(channels[0], channels[1])
                 self.stage_right()
@@ -102,6 +113,46 @@ class _Generator(Blocks):
             ranges.append(Range(axis, *block_range(self.kernel, axis, number % count)))
             number //= count
         self.images, *self.spatial = reversed(ranges)
+
+    def list_lines(self, number: Expr, end: Expr, channels: Range) -> None:
+        """The cache lines of a block, which arrive while the one before it is multiplied."""
+        kernel, count = self.kernel, self.kernel.variable(0)
+
+        def add(address: Expr) -> None:
+            listed = count.get()
+            kernel.store(self.area("lines", listed, POINTER), address)
+            count.set(lesser(listed + 1, self.argument("most_lines")))
+
+        add(kernel.scratch)
+        with kernel.when(number < end):
+            self.find_block(number)
+            source = [self.images, *map(self.reached, range(self.layout.rank)), channels]
+            right = [self.images, *self.spatial, self.columns]
+            for side, ranges in ((self.maths.left, source), (self.maths.right, right)):
+                for name in operand_names(side):
+                    for address in self.cache_lines(name, ranges):
+                        add(address)
+        self.last_line = kernel.let(count.get() - 1)
+        self.fetched.set(0)
+
+    def cache_lines(self, name: str, ranges: Sequence[Range]) -> Iterator[Expr]:
+        _, dtype, steps, _ = self.operands.patterns[name]
+        along = next((each for each in reversed(ranges) if steps[each.axis] == "unit"), None)
+        if along is None:
+            return
+        for line in self._lines([each for each in ranges if each is not along]):
+            step = 8 * CACHE_LINE // dtype.storage_bits
+            with self.kernel.loop(along.first, along.stop, step, is_short=True) as at:
+                yield self.operands.address(name, moved(line, along.axis, at))
+
+    def prefetch(self) -> None:
+        if count := self.recipe.prefetches:
+            fetched = self.fetched.get()
+            first = lesser(fetched >> PACE_BITS, greater(self.last_line - (count - 1), 0))
+            for line in range(count):
+                entry = advance(self.area("lines", first, POINTER), line, POINTER)
+                self.kernel.prefetch(self.kernel.load(entry, POINTER), 2)
+            self.fetched.set(fetched + self.argument("pace"))
 
     def stage_right(self) -> None:
         if not (sweep := self.recipe.right_staging):
@@ -208,6 +259,7 @@ class _Generator(Blocks):
                 )
             else:
                 tile.step(lambda row: kernel.load(places[row], word), lambda at: vector(line, at))
+            self.prefetch()
         return tile.totals()
 
     def deliver(self, totals: list[list[Expr]], top: Expr, column: Expr) -> None:

@@ -18,7 +18,13 @@ from primforge.ir.launch import Address, Launch, Schedule
 from primforge.ir.stage import Access, Fold, WindowProduct, operand, operand_names
 from primforge.schedule.blocks import ceiling, even_block, power_of_two, round_up
 from primforge.schedule.cpu import gradient_tiles, sweeps
-from primforge.schedule.cpu.gradient_tiles import ROW_WORDS, STAGED_RIGHT, Form, GradientRecipe
+from primforge.schedule.cpu.gradient_tiles import (
+    PACE_BITS,
+    ROW_WORDS,
+    STAGED_RIGHT,
+    Form,
+    GradientRecipe,
+)
 from primforge.schedule.cpu.narrowing import bfloat_instruction
 from primforge.schedule.cpu.panels import tile_height, tile_vectors
 from primforge.schedule.cpu.planes import plane
@@ -34,6 +40,13 @@ _FEW_ROWS = 16
 _FEW_CHANNELS, _FEW_LANES = 4, 16
 _FEWEST_PIXELS, _MOST_PIXELS = 64, 256
 _MOST_PARTS = 64
+_CROWDING_BYTES = 2048
+_TALLEST = 16
+_JUMP = 2
+"""What it costs, in vectors, to read only some of a pixel's channels."""
+_MOST_PREFETCHES = 4
+_HURRY = 1.2
+"""Taps that miss the source take no steps, so fetching keeps a little ahead."""
 _CYCLES_PER_NANOSECOND = 4
 _MOVING = 6
 """Cycles for a vector to come from beyond the second cache, in which one multiplies a vector."""
@@ -158,7 +171,13 @@ class _Fitting:
         if self.form == "lanes" and self.wide % self.lanes == 0:
             counts = range(cpu.registers // 8, 0, -1)
             self.vectors = next(each for each in counts if self.wide // self.lanes % each == 0)
+        if not dot:  # A narrower vector is never slower, and may be read in place.
+            self.lanes = min(self.lanes, max(4, power_of_two(self.wide)))
         self.width = self.vectors * self.lanes
+        self.height = tile_height(self.vectors, cpu)
+        self.mixes_taps = self.form != "depth" and self.taps > 1 and self.tall < self.height
+        if self.vectors == 1 and not self.mixes_taps:  # The rows then share one address.
+            self.height = min(_TALLEST, cpu.registers - 3)
         self.has_few_channels = (
             self.form == "columns" and sizes.groups == 1 and sizes.depth <= _FEW_CHANNELS
         )
@@ -182,20 +201,26 @@ class _Fitting:
         return "depth" if by_depth < by_columns else "columns"
 
     def is_in_place(self, side: Expr, axis: int) -> bool:
-        """A side that is used only a few times does not pay for its staging."""
-        _, dtype, layout = stored(self.stage, side)
+        """Unless its pixels lie so far apart that they would crowd a few sets of the caches."""
+        (_, dtype, layout), axes = stored(self.stage, side), self.stage.axes
         is_plain = side.operation == "operand" and dtype is self.dtype and not layout.is_blocked
         is_plain &= layout.dimensions[axis].stride == 1
-        return is_plain and self.form == "lanes" and self.wide % self.width == 0
+        is_source = axis == axes.channel
+        if self.form == "lanes" or is_source == (self.form == "depth"):
+            is_plain &= self.wide % self.width == 0
+        pixels = layout.dimensions[(axes.source if is_source else axes.result)[-1]]
+        apart = dtype.bytes_for(pixels.stride) * (self.stage.windows[-1].stride if is_source else 1)
+        return is_plain and (self.form == "lanes" or math.gcd(apart, 4096) < _CROWDING_BYTES)
+
+    def channels(self, wide: int, tall: int) -> tuple[int, int]:
+        """Of a task, in the source and in the right side."""
+        return {"lanes": (wide, wide), "columns": (tall, wide), "depth": (wide, tall)}[self.form]
 
     def lines(self, wide: int, tall: int) -> tuple[int, int]:
         """The numbers that are staged for a pixel of the source, and for one of the right side."""
-        source, right = {"lanes": (wide, wide), "columns": (tall, wide), "depth": (wide, tall)}[
-            self.form
-        ]
         line = CACHE_LINE * 8 // self.dtype.bits
         # An odd number of lines puts neighbouring pixels in different sets of a cache.
-        source, right = ((ceiling(each, line) | 1) * line for each in (source, right))
+        source, right = ((ceiling(each, line) | 1) * line for each in self.channels(wide, tall))
         return self.sizes.depth if self.has_few_channels else source, right
 
     def reach(self, pixels: Sequence[int]) -> list[int]:
@@ -234,6 +259,7 @@ class _Fitting:
         source, right = self.lines(cut.wide, cut.tall)
         pixels, blocks = math.prod(cut.pixels), math.prod(self.block_counts(cut.pixels))
         staged = (math.prod(self.reach(cut.pixels)) * source + pixels * right) / self.lanes
+        staged += pixels * _JUMP * ((cut.wide < self.wide) + (cut.tall < self.tall))
         fits = self.dtype.bytes_for(int(sums * self.lanes)) <= self.cpu.level2_bytes * 3 // 8
         block = sums * (pixels + (3 if fits else 2 * _MOVING)) + staged * _MOVING
         return ceiling(blocks, cut.parts) * block + sums * _MOVING * (3 if cut.parts > 1 else 1)
@@ -273,8 +299,27 @@ class _Fitting:
             return Sweep(pixels, False, (_FEW_LANES,), count, dense)
         across = [each for each in read if sweeps.lies_across(each, pixels, axis)]
         transposes = bool(across) and stage.shape[pixels] >= sweeps.transpose_height(across)
-        lanes = min(self.lanes, max(4, power_of_two(stage.shape[axis])))
+        lanes = min(self.cpu.lanes(self.dtype), max(4, power_of_two(stage.shape[axis])))
         return Sweep(axis, transposes, (lanes,))
+
+    def fetching(self, cut: _Cut) -> tuple[int, float]:
+        """The most cache lines that a block has, and about how many for each step of a tile."""
+        stage, axes, lines = self.stage, self.stage.axes, 0
+        widths = self.channels(cut.wide, cut.tall)
+        for side, axis, count, block in zip(
+            stage.maths[:2],
+            (axes.channel, axes.column),
+            widths,
+            (self.reach(cut.pixels), cut.pixels),
+            strict=True,
+        ):
+            for _, dtype, layout in map(stage.accesses.__getitem__, operand_names(side)):
+                run = count if layout.dimensions[axis].stride == 1 else block[-1]
+                lines += count * math.prod(block) // run * ceiling(dtype.bytes_for(run), CACHE_LINE)
+        strips = ceiling(self.taps * cut.tall, self.height)
+        steps = math.prod(cut.pixels) * strips * ceiling(cut.wide, self.width)
+        # Rows with addresses of their own leave no registers for it.
+        return (0, 0) if self.mixes_taps else (lines, lines / steps * _HURRY)
 
     def recipe(self, patterns: Sequence[Pattern], cut: _Cut) -> GradientRecipe:
         stage, axes, sizes, rank = self.stage, self.stage.axes, self.sizes, len(self.stage.shape)
@@ -302,11 +347,10 @@ class _Fitting:
             self.staging(stage.maths.left, patterns, axes.source[-1], axes.channel),
             None, (), False,
         )  # fmt: skip
-        height = tile_height(self.vectors, self.cpu)
-        mixes_taps = self.form != "depth" and self.taps > 1 and self.tall < _FEW_ROWS
         return GradientRecipe(
             blocks, self.staging(stage.maths.right, patterns, axes.result[-1], axes.column),
-            self.form, height, self.vectors, mixes_taps, self.dot,
+            self.form, self.height, self.vectors, self.lanes, self.mixes_taps, self.dot,
+            min(math.ceil(self.fetching(cut)[1]), _MOST_PREFETCHES),
         )  # fmt: skip
 
     def lay_out(
@@ -328,7 +372,10 @@ class _Fitting:
             sizes[name] = self.dtype.bytes_for(count + _FEW_CHANNELS * _FEW_LANES)
         table = S64.bytes_for(math.prod(cut.pixels) + TABLE_MARGIN)
         rows = S64.bytes_for(ROW_WORDS * cut.tall * (self.taps if recipe.mixes_taps else 1))
-        end = 0
+        lines, pace = self.fetching(cut)
+        sizes["lines"], end = S64.bytes_for(lines + 2 + recipe.prefetches), 0
+        arguments["most_lines"] = lines + 1
+        arguments["pace"] = math.ceil(min(pace, recipe.prefetches) * (1 << PACE_BITS))
         for name, size in {**sizes, "offsets": table, "indices": table, "rows": rows}.items():
             arguments[name], end = end, end + round_up(size, CACHE_LINE)
         arguments |= {("block", self.wide_axis): cut.wide, ("block", tall_axis): cut.tall}
