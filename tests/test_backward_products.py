@@ -11,6 +11,7 @@ from primforge.bench import reference
 from primforge.bench.reference import backward
 from tests.support.compare import (
     CONFIGURATIONS,
+    ENGINE,
     Call,
     Operand,
     Placed,
@@ -196,6 +197,14 @@ def test_matmul_sums_over_what_was_broadcast(left, right):
     arguments = {name: Operand(each) for name, each in shapes.items()}
     kernels = check(Call("matmul", arguments), {field: arguments[field] for field in FIELDS})
     assert any("gradient" in each for each in kernels) == (900 in left), "a long sum is cut"
+
+
+@pytest.mark.skipif(ENGINE != "cpu", reason="it is about the CPU's schedules")
+@pytest.mark.parametrize(("dtype", "rows"), [("f32", 301), ("bf16", 302), ("bf16", 301)])
+def test_a_large_matrix_of_weights_transposes_nothing(dtype, rows):
+    shapes = {"diff_dst": (rows, 150), "src": (rows, 131), "weights": (131, 150)}
+    arguments = {name: Operand(shape, dtype) for name, shape in shapes.items()}
+    assert "weights_gradient" in check(Call("matmul", arguments), {"weights": arguments["weights"]})
 
 
 def test_an_inner_product_whose_tensors_lie_differently():

@@ -19,6 +19,7 @@ from primforge.schedule.cpu.attention import blocks_of, general_attention
 from primforge.schedule.cpu.convolutions import general_windows
 from primforge.schedule.cpu.dot_product import dot_product
 from primforge.schedule.cpu.expanding_product import expanding_product
+from primforge.schedule.cpu.gradient_views import as_sum_over_pixels
 from primforge.schedule.cpu.grouped_product import grouped_product
 from primforge.schedule.cpu.loops import with_packed_sides
 from primforge.schedule.cpu.small_product import small_product
@@ -100,6 +101,8 @@ class _Chooser:
         if depth == 0 or product.rows.extent * columns == 1:
             self.schedule.account.append("  runs as a Fold: no element is used twice")
             self.fold(stage.as_fold())
+        elif not self.general_only and (sums := as_sum_over_pixels(product)):
+            self.gradient(sums)
         else:
             self.ask(_TUNED_PRODUCTS, contractions.general_product, product)
 

@@ -8,6 +8,7 @@ multiplied. Its sums wait in a plane between lists, and so are added in two leve
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -16,6 +17,7 @@ from primforge.ir.capabilities import Capabilities, DotProduct
 from primforge.ir.expr import Expr, constant, greater, lesser, substitute
 from primforge.ir.kernel import Kernel, advance, broadcast, opaque
 from primforge.ir.stage import operand, operand_names
+from primforge.maths.conversions import storage_type
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.sweeps import Range
 from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO, block_range, tasks
@@ -55,6 +57,17 @@ class GradientRecipe(NamedTuple):
     """Lines of the next block to fetch in each step of the tile."""
 
 
+class _Side(NamedTuple):
+    name: str
+    word: DType
+    start: Expr
+    table: str
+    """It has each listed pixel's offset from the start."""
+
+    def moved(self, count: Expr | int) -> _Side:
+        return self._replace(start=advance(self.start, count, self.word))
+
+
 class _Generator(Blocks):
     def __init__(self, recipe: GradientRecipe, cpu: Capabilities) -> None:
         super().__init__("weights_gradient", recipe.blocks, cpu, recipe.vectors)
@@ -62,7 +75,6 @@ class _Generator(Blocks):
         self.right = STAGED_RIGHT if recipe.right_staging else operand_names(self.maths.right)[0]
         self.fetched, self.last_line = self.kernel.variable(0), ZERO
         self.lanes, self.width = recipe.lanes, recipe.lanes * recipe.vectors
-        self.word: DType = U32 if recipe.dot else self.dtype
 
     @property
     def wide(self) -> Range:
@@ -206,10 +218,15 @@ class _Generator(Blocks):
     def row(self, number: Expr, word: int) -> Expr:
         return self.kernel.load(self.area("rows", number * ROW_WORDS + word, S64), S64)
 
+    def side(self, name: str, corner: dict[int, Expr], table: str) -> _Side:
+        start = self.kernel.let(self.operands.address(name, self.at(corner)))
+        word = U32 if self.recipe.dot else storage_type(self.operands.patterns[name].dtype)
+        return _Side(name, word, start, table)
+
     def multiply_block(self, channel: Expr) -> None:
-        kernel, recipe, address = self.kernel, self.recipe, self.operands.address
-        source = kernel.let(address(self.source, self.at({self.axes.channel: channel})))
-        right = kernel.let(address(self.right, self.at({self.axes.column: self.columns.first})))
+        kernel, recipe = self.kernel, self.recipe
+        source = self.side(self.source, {self.axes.channel: channel}, "offsets")
+        right = self.side(self.right, {self.axes.column: self.columns.first}, "indices")
         tall, wide = (right, source) if recipe.form == "depth" else (source, right)
         for region in regions(self) if recipe.mixes_taps else self.each_tap():
             rows = self.list_rows(region)
@@ -225,40 +242,36 @@ class _Generator(Blocks):
                 ):
                     top = kernel.let(strip * height + lesser(strip, taller))
                     count = kernel.let(height + (strip < taller).cast(S64))
-                    start = advance(tall, at, self.dtype) if recipe.form == "lanes" else tall
+                    sides = tall.moved(at if recipe.form == "lanes" else 0), wide.moved(at)
                     for each in range(recipe.height, 0, -1):
                         with kernel.when(count == each):
-                            numbers = [top + row for row in range(each)]
-                            panel = advance(wide, at, self.dtype)
-                            self.deliver(self.multiply(start, numbers, panel, pixels), top, at)
+                            self.deliver(self.multiply(*sides, top, each, pixels), top, at)
+
+    def load(self, side: _Side, address: Expr, lanes: int, number: int = 0) -> Expr:
+        loaded = self.kernel.load(advance(address, number * lanes, side.word), side.word, lanes)
+        return loaded if self.recipe.dot else self.operands.decode(side.name, loaded)
 
     def multiply(
-        self, start: Expr, rows: Sequence[Expr], panel: Expr, pixels: Expr
+        self, tall: _Side, wide: _Side, top: Expr, height: int, pixels: Expr
     ) -> list[list[Expr]]:
-        kernel, recipe, word, lanes = self.kernel, self.recipe, self.word, self.lanes
-        tile = Tile(kernel, self.dtype, lanes, len(rows), recipe.vectors, 1, recipe.dot)
-        if recipe.mixes_taps:
-            starts = [kernel.let(opaque(advance(start, self.row(at, 0), word))) for at in rows]
-        else:
-            starts = [kernel.let(opaque(advance(start, self.row(rows[0], 0), word)))]
-        panel = kernel.let(opaque(panel))
-        names = ("indices", "offsets") if recipe.form == "depth" else ("offsets", "indices")
-        tables = [kernel.let(opaque(self.area(name, 0, S64))) for name in names]
+        kernel, recipe, lanes = self.kernel, self.recipe, self.lanes
+        tile = Tile(kernel, self.dtype, lanes, height, recipe.vectors, 1, recipe.dot)
+        # The rows of one tap are neighbours, and so need only the first one's address.
+        starts = [
+            kernel.let(opaque(tall.moved(self.row(top + row, 0)).start))
+            for row in range(height if recipe.mixes_taps else 1)
+        ]
+        panel = kernel.let(opaque(wide.start))
+        tables = [kernel.let(opaque(self.area(each.table, 0, S64))) for each in (tall, wide)]
         with kernel.loop(0, pixels, never_empty=True, is_short=True) as pixel:
             down, across = (kernel.load(advance(each, pixel, S64), S64) for each in tables)
-            places = [advance(each, down, word) for each in starts]
-            places += [advance(places[0], row, word) for row in range(len(places), len(rows))]
-
-            def vector(address: Expr, number: int) -> Expr:
-                return kernel.load(advance(address, number * lanes, word), word, lanes)
-
-            line = advance(panel, across, word)
+            places = [advance(each, down, tall.word) for each in starts]
+            places += [advance(places[0], row, tall.word) for row in range(len(places), height)]
+            vector = functools.partial(self.load, wide, advance(panel, across, wide.word), lanes)
             if recipe.form == "lanes":
-                tile.step_by_lane(
-                    lambda row, at: vector(places[row], at), lambda at: vector(line, at)
-                )
+                tile.step_by_lane(lambda row, at: self.load(tall, places[row], lanes, at), vector)
             else:
-                tile.step(lambda row: kernel.load(places[row], word), lambda at: vector(line, at))
+                tile.step(lambda row: self.load(tall, places[row], 1), vector)
             self.prefetch()
         return tile.totals()
 

@@ -10,12 +10,11 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from primforge.core.dtypes import BF16, F32, S64, U16, U32
-from primforge.core.layout import Dimension
+from primforge.core.dtypes import BF16, F16, S64
 from primforge.ir.capabilities import Capabilities, DotProduct
 from primforge.ir.expr import Expr
 from primforge.ir.launch import Address, Launch, Schedule
-from primforge.ir.stage import Access, Fold, WindowProduct, operand, operand_names
+from primforge.ir.stage import Fold, WindowProduct, operand_names
 from primforge.schedule.blocks import ceiling, even_block, power_of_two, round_up
 from primforge.schedule.cpu import gradient_tiles, sweeps
 from primforge.schedule.cpu.gradient_tiles import (
@@ -25,13 +24,17 @@ from primforge.schedule.cpu.gradient_tiles import (
     Form,
     GradientRecipe,
 )
-from primforge.schedule.cpu.narrowing import bfloat_instruction
+from primforge.schedule.cpu.gradient_views import (
+    groups_to_merge,
+    in_pairs,
+    with_long_lines,
+    without_idle_strides,
+)
 from primforge.schedule.cpu.panels import tile_height, tile_vectors
 from primforge.schedule.cpu.planes import plane
 from primforge.schedule.cpu.vectors import CACHE_LINE
 from primforge.schedule.cpu.window_blocks import STAGED, SUMS, BlockRecipe, Sweep
 from primforge.schedule.cpu.window_regions import TABLE_MARGIN
-from primforge.schedule.nest import merge, whole_axis
 from primforge.schedule.patterns import Blocked, Pattern, describe, grid
 from primforge.schedule.window_gradients import finished_names, in_parts, with_groups_merged
 from primforge.schedule.windows import Sizes, loops_of, stored, window_arguments
@@ -54,82 +57,6 @@ _WORTH_SHARING = 40_000
 """Cycles of work."""
 _CORES = {2: 1.0, 4: 0.25, 16: 0.25, 64: 0.1}
 """One cut must serve every machine, so its times on these many cores are weighed together."""
-
-
-def _along(access: Access, axis: int, dimension: Dimension, moved: int = 0) -> Access:
-    dimensions = list(access.layout.dimensions)
-    dimensions[axis] = dimension
-    layout = access.layout._replace(
-        dimensions=tuple(dimensions), offset=access.layout.offset + moved
-    )
-    return access._replace(layout=layout)
-
-
-def _without_idle_strides(stage: WindowProduct) -> WindowProduct:
-    """A lone tap that skips pixels reads a strided view, so that staging skips them too."""
-    accesses, shape, windows = dict(stage.accesses), list(stage.shape), list(stage.windows)
-    names = operand_names(stage.maths.left)
-    for number, (axis, taps) in enumerate(zip(stage.axes.source, stage.axes.taps, strict=True)):
-        stride, _, padding, _ = windows[number]
-        own = {name: accesses[name].layout.dimensions[axis] for name in names}
-        if shape[taps] == 1 and not padding and not any(each.blocks for each in own.values()):
-            shape[axis] = ceiling(shape[axis], stride)
-            windows[number] = windows[number]._replace(stride=1)
-            for name, each in own.items():
-                view = Dimension(shape[axis], each.stride * stride)
-                accesses[name] = _along(accesses[name], axis, view)
-    return stage._replace(shape=tuple(shape), accesses=accesses, windows=tuple(windows))
-
-
-def _with_long_lines(stage: WindowProduct) -> WindowProduct:
-    """Where lone taps meet every pixel, an image is one line, which is staged with fewer tails."""
-    sizes, axes, accesses = Sizes.of(stage), stage.axes, dict(stage.accesses)
-    is_pointwise = math.prod(sizes.taps) == 1 and sizes.source == sizes.result
-    if not is_pointwise or any(each.padding or each.stride > 1 for each in stage.windows):
-        return stage
-    shape = list(stage.shape)
-    for side, own in ((stage.maths.left, axes.source), (stage.maths.right, axes.result)):
-        names = operand_names(side)
-        lines = merge(
-            [
-                whole_axis(shape[axis], [accesses[name].layout.dimensions[axis] for name in names])
-                for axis in own
-            ]
-        )
-        if len(lines) != 1 or any(isinstance(step, Dimension) for step in lines[0].steps):
-            return stage
-        shape[own.start : own.stop] = [*[1] * (len(own) - 1), lines[0].extent]
-        for number, name in enumerate(names):
-            accesses[name] = _along(accesses[name], own[-1], lines[0].dimension(number))
-    return stage._replace(shape=tuple(shape), accesses=accesses)
-
-
-def _in_pairs(stage: WindowProduct, cpu: Capabilities) -> tuple[WindowProduct, DotProduct | None]:
-    """Two images have the same taps at each pixel, so they can share the words of a `dot`."""
-    dot, accesses, words = bfloat_instruction(cpu), dict(stage.accesses), []
-    if dot is None or stage.maths.total.dtype is not F32 or stage.shape[0] % 2:
-        return stage, None
-    for side in stage.maths[:2]:
-        access, name = stored(stage, side), operand_names(side)[0]
-        images = access.layout.dimensions[0]
-        if side.operation != "operand" or access.dtype is not BF16 or images.blocks:
-            return stage, None
-        pairs, names = Dimension(images.size // 2, 2 * images.stride), (name, f"{name}, odd")
-        for number, each in enumerate(names):
-            accesses[each] = _along(access._replace(dtype=U16), 0, pairs, number * images.stride)
-        low, high = (operand(each, U16).cast(U32) for each in names)
-        words.append((low | high << 16).bitcast(F32))
-    maths = stage.maths._replace(left=words[0], right=words[1], sides=None)
-    shape = (stage.shape[0] // 2, *stage.shape[1:])
-    return stage._replace(shape=shape, accesses=accesses, maths=maths), dot
-
-
-def _groups_to_merge(sizes: Sizes, lanes: int) -> int:
-    """Small groups share a vector. The products between them are computed, and thrown away."""
-    if sizes.columns == sizes.depth == 1:
-        return 1
-    most = max(1, lanes // sizes.columns)
-    return max(count for count in range(1, most + 1) if sizes.groups % count == 0)
 
 
 def _is_contiguous(stage: WindowProduct, axis: int) -> bool:
@@ -203,7 +130,8 @@ class _Fitting:
     def is_in_place(self, side: Expr, axis: int) -> bool:
         """Unless its pixels lie so far apart that they would crowd a few sets of the caches."""
         (_, dtype, layout), axes = stored(self.stage, side), self.stage.axes
-        is_plain = side.operation == "operand" and dtype is self.dtype and not layout.is_blocked
+        is_usable = dtype is self.dtype or (self.form == "lanes" and dtype in (BF16, F16))
+        is_plain = side.operation == "operand" and is_usable and not layout.is_blocked
         is_plain &= layout.dimensions[axis].stride == 1
         is_source = axis == axes.channel
         if self.form == "lanes" or is_source == (self.form == "depth"):
@@ -412,10 +340,10 @@ def weights_gradient(
     stage: WindowProduct, cpu: Capabilities, schedule: Schedule
 ) -> tuple[Launch, Fold | None]:
     """Any types and layouts. The fold comes last: it joins the parts, if need be."""
-    stage, dot, sizes = _with_long_lines(_without_idle_strides(stage)), None, Sizes.of(stage)
+    stage, dot, sizes = with_long_lines(without_idle_strides(stage)), None, Sizes.of(stage)
     if sizes.columns * sizes.depth > 1:
-        stage, dot = _in_pairs(stage, cpu)
-    merged = _groups_to_merge(sizes, cpu.lanes(stage.maths.total.dtype))
+        stage, dot = in_pairs(stage, cpu)
+    merged = groups_to_merge(sizes, cpu.lanes(stage.maths.total.dtype))
     fitting, axes = _Fitting(with_groups_merged(stage, merged), dot, cpu), stage.axes
     cut = fitting.cut()
     if cut.parts == merged == 1 and _is_contiguous(stage, fitting.wide_axis):
