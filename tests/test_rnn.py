@@ -151,7 +151,7 @@ def test_a_class_takes_any_length_and_compiles_nothing_for_it():
     assert_all_same(pickle.loads(pickle.dumps(primitive))(src), whole)
     before = whole.dst.copy()
     src[50:] = 0
-    assert bound() is whole
+    assert bound().dst is whole.dst
     assert_same(whole.dst[:50], before[:50])
     assert not np.array_equal(whole.dst[50], before[50])
 
@@ -237,7 +237,7 @@ def test_onnx_operators(kind, cell):
 
 
 def test_the_driver():
-    run = bench("--rnn --alg=VANILLA_RNN --prop=FWD_I,BWD_DW l1t1mb5sic6dhc9 l1t2mb5sic6dhc9")
+    run = bench(f"--engine={ENGINE} --rnn --prop=FWD_I,BWD_DW l1t1mb5sic6dhc9 l1t2mb5sic6dhc9")
     assert run.counts == {"tests": 4, "passed": 2, "skipped": 2}
 
 

@@ -140,8 +140,9 @@ class DeviceCall:
             return to_read(memory, device, self.queue)
         if not memory.array.flags.writeable:
             raise not_writeable()
-        run = flattened(memory)
-        if has_gaps(run) or any(step.kind == "sum" for step in caller.request.post_ops):
+        run, request = flattened(memory), caller.request
+        is_read = request.operation.accumulates(request.parameters)
+        if is_read or has_gaps(run) or any(step.kind == "sum" for step in request.post_ops):
             # A copy would hide that elements overlap, for which out must be refused.
             is_broadcast = any(not each.stride and each.size > 1 for each in run.layout.dimensions)
             copy = uploaded(run if is_broadcast else compacted(run), device, self.queue)
