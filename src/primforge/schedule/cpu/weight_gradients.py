@@ -10,22 +10,31 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from primforge.core.dtypes import BF16, F32, S64, U16, U32
-from primforge.core.layout import Dimension
+from primforge.core.dtypes import BF16, F16, S64
 from primforge.ir.capabilities import Capabilities, DotProduct
 from primforge.ir.expr import Expr
 from primforge.ir.launch import Address, Launch, Schedule
-from primforge.ir.stage import Access, Fold, WindowProduct, operand, operand_names
+from primforge.ir.stage import Fold, WindowProduct, operand_names
 from primforge.schedule.blocks import ceiling, even_block, power_of_two, round_up
 from primforge.schedule.cpu import gradient_tiles, sweeps
-from primforge.schedule.cpu.gradient_tiles import ROW_WORDS, STAGED_RIGHT, Form, GradientRecipe
-from primforge.schedule.cpu.narrowing import bfloat_instruction
+from primforge.schedule.cpu.gradient_tiles import (
+    PACE_BITS,
+    ROW_WORDS,
+    STAGED_RIGHT,
+    Form,
+    GradientRecipe,
+)
+from primforge.schedule.cpu.gradient_views import (
+    groups_to_merge,
+    in_pairs,
+    with_long_lines,
+    without_idle_strides,
+)
 from primforge.schedule.cpu.panels import tile_height, tile_vectors
 from primforge.schedule.cpu.planes import plane
 from primforge.schedule.cpu.vectors import CACHE_LINE
 from primforge.schedule.cpu.window_blocks import STAGED, SUMS, BlockRecipe, Sweep
 from primforge.schedule.cpu.window_regions import TABLE_MARGIN
-from primforge.schedule.nest import merge, whole_axis
 from primforge.schedule.patterns import Blocked, Pattern, describe, grid
 from primforge.schedule.window_gradients import finished_names, in_parts, with_groups_merged
 from primforge.schedule.windows import Sizes, loops_of, stored, window_arguments
@@ -34,6 +43,13 @@ _FEW_ROWS = 16
 _FEW_CHANNELS, _FEW_LANES = 4, 16
 _FEWEST_PIXELS, _MOST_PIXELS = 64, 256
 _MOST_PARTS = 64
+_CROWDING_BYTES = 2048
+_TALLEST = 16
+_JUMP = 2
+"""What it costs, in vectors, to read only some of a pixel's channels."""
+_MOST_PREFETCHES = 4
+_HURRY = 1.2
+"""Taps that miss the source take no steps, so fetching keeps a little ahead."""
 _CYCLES_PER_NANOSECOND = 4
 _MOVING = 6
 """Cycles for a vector to come from beyond the second cache, in which one multiplies a vector."""
@@ -41,82 +57,6 @@ _WORTH_SHARING = 40_000
 """Cycles of work."""
 _CORES = {2: 1.0, 4: 0.25, 16: 0.25, 64: 0.1}
 """One cut must serve every machine, so its times on these many cores are weighed together."""
-
-
-def _along(access: Access, axis: int, dimension: Dimension, moved: int = 0) -> Access:
-    dimensions = list(access.layout.dimensions)
-    dimensions[axis] = dimension
-    layout = access.layout._replace(
-        dimensions=tuple(dimensions), offset=access.layout.offset + moved
-    )
-    return access._replace(layout=layout)
-
-
-def _without_idle_strides(stage: WindowProduct) -> WindowProduct:
-    """A lone tap that skips pixels reads a strided view, so that staging skips them too."""
-    accesses, shape, windows = dict(stage.accesses), list(stage.shape), list(stage.windows)
-    names = operand_names(stage.maths.left)
-    for number, (axis, taps) in enumerate(zip(stage.axes.source, stage.axes.taps, strict=True)):
-        stride, _, padding, _ = windows[number]
-        own = {name: accesses[name].layout.dimensions[axis] for name in names}
-        if shape[taps] == 1 and not padding and not any(each.blocks for each in own.values()):
-            shape[axis] = ceiling(shape[axis], stride)
-            windows[number] = windows[number]._replace(stride=1)
-            for name, each in own.items():
-                view = Dimension(shape[axis], each.stride * stride)
-                accesses[name] = _along(accesses[name], axis, view)
-    return stage._replace(shape=tuple(shape), accesses=accesses, windows=tuple(windows))
-
-
-def _with_long_lines(stage: WindowProduct) -> WindowProduct:
-    """Where lone taps meet every pixel, an image is one line, which is staged with fewer tails."""
-    sizes, axes, accesses = Sizes.of(stage), stage.axes, dict(stage.accesses)
-    is_pointwise = math.prod(sizes.taps) == 1 and sizes.source == sizes.result
-    if not is_pointwise or any(each.padding or each.stride > 1 for each in stage.windows):
-        return stage
-    shape = list(stage.shape)
-    for side, own in ((stage.maths.left, axes.source), (stage.maths.right, axes.result)):
-        names = operand_names(side)
-        lines = merge(
-            [
-                whole_axis(shape[axis], [accesses[name].layout.dimensions[axis] for name in names])
-                for axis in own
-            ]
-        )
-        if len(lines) != 1 or any(isinstance(step, Dimension) for step in lines[0].steps):
-            return stage
-        shape[own.start : own.stop] = [*[1] * (len(own) - 1), lines[0].extent]
-        for number, name in enumerate(names):
-            accesses[name] = _along(accesses[name], own[-1], lines[0].dimension(number))
-    return stage._replace(shape=tuple(shape), accesses=accesses)
-
-
-def _in_pairs(stage: WindowProduct, cpu: Capabilities) -> tuple[WindowProduct, DotProduct | None]:
-    """Two images have the same taps at each pixel, so they can share the words of a `dot`."""
-    dot, accesses, words = bfloat_instruction(cpu), dict(stage.accesses), []
-    if dot is None or stage.maths.total.dtype is not F32 or stage.shape[0] % 2:
-        return stage, None
-    for side in stage.maths[:2]:
-        access, name = stored(stage, side), operand_names(side)[0]
-        images = access.layout.dimensions[0]
-        if side.operation != "operand" or access.dtype is not BF16 or images.blocks:
-            return stage, None
-        pairs, names = Dimension(images.size // 2, 2 * images.stride), (name, f"{name}, odd")
-        for number, each in enumerate(names):
-            accesses[each] = _along(access._replace(dtype=U16), 0, pairs, number * images.stride)
-        low, high = (operand(each, U16).cast(U32) for each in names)
-        words.append((low | high << 16).bitcast(F32))
-    maths = stage.maths._replace(left=words[0], right=words[1], sides=None)
-    shape = (stage.shape[0] // 2, *stage.shape[1:])
-    return stage._replace(shape=shape, accesses=accesses, maths=maths), dot
-
-
-def _groups_to_merge(sizes: Sizes, lanes: int) -> int:
-    """Small groups share a vector. The products between them are computed, and thrown away."""
-    if sizes.columns == sizes.depth == 1:
-        return 1
-    most = max(1, lanes // sizes.columns)
-    return max(count for count in range(1, most + 1) if sizes.groups % count == 0)
 
 
 def _is_contiguous(stage: WindowProduct, axis: int) -> bool:
@@ -158,7 +98,13 @@ class _Fitting:
         if self.form == "lanes" and self.wide % self.lanes == 0:
             counts = range(cpu.registers // 8, 0, -1)
             self.vectors = next(each for each in counts if self.wide // self.lanes % each == 0)
+        if not dot:  # A narrower vector is never slower, and may be read in place.
+            self.lanes = min(self.lanes, max(4, power_of_two(self.wide)))
         self.width = self.vectors * self.lanes
+        self.height = tile_height(self.vectors, cpu)
+        self.mixes_taps = self.form != "depth" and self.taps > 1 and self.tall < self.height
+        if self.vectors == 1 and not self.mixes_taps:  # The rows then share one address.
+            self.height = min(_TALLEST, cpu.registers - 3)
         self.has_few_channels = (
             self.form == "columns" and sizes.groups == 1 and sizes.depth <= _FEW_CHANNELS
         )
@@ -182,20 +128,27 @@ class _Fitting:
         return "depth" if by_depth < by_columns else "columns"
 
     def is_in_place(self, side: Expr, axis: int) -> bool:
-        """A side that is used only a few times does not pay for its staging."""
-        _, dtype, layout = stored(self.stage, side)
-        is_plain = side.operation == "operand" and dtype is self.dtype and not layout.is_blocked
+        """Unless its pixels lie so far apart that they would crowd a few sets of the caches."""
+        (_, dtype, layout), axes = stored(self.stage, side), self.stage.axes
+        is_usable = dtype is self.dtype or (self.form == "lanes" and dtype in (BF16, F16))
+        is_plain = side.operation == "operand" and is_usable and not layout.is_blocked
         is_plain &= layout.dimensions[axis].stride == 1
-        return is_plain and self.form == "lanes" and self.wide % self.width == 0
+        is_source = axis == axes.channel
+        if self.form == "lanes" or is_source == (self.form == "depth"):
+            is_plain &= self.wide % self.width == 0
+        pixels = layout.dimensions[(axes.source if is_source else axes.result)[-1]]
+        apart = dtype.bytes_for(pixels.stride) * (self.stage.windows[-1].stride if is_source else 1)
+        return is_plain and (self.form == "lanes" or math.gcd(apart, 4096) < _CROWDING_BYTES)
+
+    def channels(self, wide: int, tall: int) -> tuple[int, int]:
+        """Of a task, in the source and in the right side."""
+        return {"lanes": (wide, wide), "columns": (tall, wide), "depth": (wide, tall)}[self.form]
 
     def lines(self, wide: int, tall: int) -> tuple[int, int]:
         """The numbers that are staged for a pixel of the source, and for one of the right side."""
-        source, right = {"lanes": (wide, wide), "columns": (tall, wide), "depth": (wide, tall)}[
-            self.form
-        ]
         line = CACHE_LINE * 8 // self.dtype.bits
         # An odd number of lines puts neighbouring pixels in different sets of a cache.
-        source, right = ((ceiling(each, line) | 1) * line for each in (source, right))
+        source, right = ((ceiling(each, line) | 1) * line for each in self.channels(wide, tall))
         return self.sizes.depth if self.has_few_channels else source, right
 
     def reach(self, pixels: Sequence[int]) -> list[int]:
@@ -234,6 +187,7 @@ class _Fitting:
         source, right = self.lines(cut.wide, cut.tall)
         pixels, blocks = math.prod(cut.pixels), math.prod(self.block_counts(cut.pixels))
         staged = (math.prod(self.reach(cut.pixels)) * source + pixels * right) / self.lanes
+        staged += pixels * _JUMP * ((cut.wide < self.wide) + (cut.tall < self.tall))
         fits = self.dtype.bytes_for(int(sums * self.lanes)) <= self.cpu.level2_bytes * 3 // 8
         block = sums * (pixels + (3 if fits else 2 * _MOVING)) + staged * _MOVING
         return ceiling(blocks, cut.parts) * block + sums * _MOVING * (3 if cut.parts > 1 else 1)
@@ -273,8 +227,27 @@ class _Fitting:
             return Sweep(pixels, False, (_FEW_LANES,), count, dense)
         across = [each for each in read if sweeps.lies_across(each, pixels, axis)]
         transposes = bool(across) and stage.shape[pixels] >= sweeps.transpose_height(across)
-        lanes = min(self.lanes, max(4, power_of_two(stage.shape[axis])))
+        lanes = min(self.cpu.lanes(self.dtype), max(4, power_of_two(stage.shape[axis])))
         return Sweep(axis, transposes, (lanes,))
+
+    def fetching(self, cut: _Cut) -> tuple[int, float]:
+        """The most cache lines that a block has, and about how many for each step of a tile."""
+        stage, axes, lines = self.stage, self.stage.axes, 0
+        widths = self.channels(cut.wide, cut.tall)
+        for side, axis, count, block in zip(
+            stage.maths[:2],
+            (axes.channel, axes.column),
+            widths,
+            (self.reach(cut.pixels), cut.pixels),
+            strict=True,
+        ):
+            for _, dtype, layout in map(stage.accesses.__getitem__, operand_names(side)):
+                run = count if layout.dimensions[axis].stride == 1 else block[-1]
+                lines += count * math.prod(block) // run * ceiling(dtype.bytes_for(run), CACHE_LINE)
+        strips = ceiling(self.taps * cut.tall, self.height)
+        steps = math.prod(cut.pixels) * strips * ceiling(cut.wide, self.width)
+        # Rows with addresses of their own leave no registers for it.
+        return (0, 0) if self.mixes_taps else (lines, lines / steps * _HURRY)
 
     def recipe(self, patterns: Sequence[Pattern], cut: _Cut) -> GradientRecipe:
         stage, axes, sizes, rank = self.stage, self.stage.axes, self.sizes, len(self.stage.shape)
@@ -302,11 +275,10 @@ class _Fitting:
             self.staging(stage.maths.left, patterns, axes.source[-1], axes.channel),
             None, (), False,
         )  # fmt: skip
-        height = tile_height(self.vectors, self.cpu)
-        mixes_taps = self.form != "depth" and self.taps > 1 and self.tall < _FEW_ROWS
         return GradientRecipe(
             blocks, self.staging(stage.maths.right, patterns, axes.result[-1], axes.column),
-            self.form, height, self.vectors, mixes_taps, self.dot,
+            self.form, self.height, self.vectors, self.lanes, self.mixes_taps, self.dot,
+            min(math.ceil(self.fetching(cut)[1]), _MOST_PREFETCHES),
         )  # fmt: skip
 
     def lay_out(
@@ -328,7 +300,10 @@ class _Fitting:
             sizes[name] = self.dtype.bytes_for(count + _FEW_CHANNELS * _FEW_LANES)
         table = S64.bytes_for(math.prod(cut.pixels) + TABLE_MARGIN)
         rows = S64.bytes_for(ROW_WORDS * cut.tall * (self.taps if recipe.mixes_taps else 1))
-        end = 0
+        lines, pace = self.fetching(cut)
+        sizes["lines"], end = S64.bytes_for(lines + 2 + recipe.prefetches), 0
+        arguments["most_lines"] = lines + 1
+        arguments["pace"] = math.ceil(min(pace, recipe.prefetches) * (1 << PACE_BITS))
         for name, size in {**sizes, "offsets": table, "indices": table, "rows": rows}.items():
             arguments[name], end = end, end + round_up(size, CACHE_LINE)
         arguments |= {("block", self.wide_axis): cut.wide, ("block", tall_axis): cut.tall}
@@ -365,10 +340,10 @@ def weights_gradient(
     stage: WindowProduct, cpu: Capabilities, schedule: Schedule
 ) -> tuple[Launch, Fold | None]:
     """Any types and layouts. The fold comes last: it joins the parts, if need be."""
-    stage, dot, sizes = _with_long_lines(_without_idle_strides(stage)), None, Sizes.of(stage)
+    stage, dot, sizes = with_long_lines(without_idle_strides(stage)), None, Sizes.of(stage)
     if sizes.columns * sizes.depth > 1:
-        stage, dot = _in_pairs(stage, cpu)
-    merged = _groups_to_merge(sizes, cpu.lanes(stage.maths.total.dtype))
+        stage, dot = in_pairs(stage, cpu)
+    merged = groups_to_merge(sizes, cpu.lanes(stage.maths.total.dtype))
     fitting, axes = _Fitting(with_groups_merged(stage, merged), dot, cpu), stage.axes
     cut = fitting.cut()
     if cut.parts == merged == 1 and _is_contiguous(stage, fitting.wide_axis):
