@@ -72,7 +72,7 @@ def test_training_follows_eager_with_its_statistics_and_its_dropout(plans):
         found.append(each.state_dict())
     assert_close(*found)
     assert [len(plans.segments(at)) for at in range(len(plans))] == [1, 1]
-    assert plans.left == {"empty_strided", "bernoulli.p"}
+    assert plans.left == {"bernoulli.p"}
 
 
 def test_sizes_change_without_tracing_again(plans):
@@ -107,7 +107,7 @@ def test_autocast_multiplies_in_bf16(plans):
 def test_results_lie_as_in_eager_and_inputs_are_read_where_they_lie(plans):
     def mixed(x, row):
         y = x * row
-        return y, y.transpose(1, 2)[1], y.cumsum(1).permute(0, 2, 3, 1).reshape(2, -1) + 1, x[0]
+        return y, y.transpose(1, 2)[1], y.cumsum(1).permute(0, 2, 3, 1) + 1, x[0]
 
     x = torch.randn(3, 4, 5, 6).to(memory_format=torch.channels_last)[1:]
     row = torch.randn(12)[::2].expand(5, 6)

@@ -25,6 +25,9 @@ from primforge.torch.spelling import Draft, is_view
 from primforge.torch.table import name_of
 from primforge.torch.weights import Packed
 
+_BLANKS = ("empty_like", "new_empty", "new_empty_strided")
+"""They need nothing of their tensor but what was traced."""
+
 
 def engine_of(device: Any) -> str:
     return str(device)
@@ -125,6 +128,9 @@ class _Cutter:
                 self.sizes.number(traced)
                 return
             require(not self.mutates, "the graph writes to a tensor")
+            if name_of(node.target) in _BLANKS and not node.kwargs.get("pin_memory"):
+                self.step(functools.partial(_blank, self.draft.form(node)), [], node)
+                return
             made = self.draft.add(node)
         except Declined as reason:
             self.reasons[node] = str(reason)
@@ -167,7 +173,7 @@ class _Cutter:
         form, rank = self.draft.form(node), len(self.draft.form(node).shape)
         if node.meta.get(PRIVATE) and node in self.images and rank > 2:
             return form.arranged(Arrangement((0, *range(2, rank), 1)))
-        return form
+        return form if form.is_dense else form.arranged(form.arrangement)
 
     def close_segment(self) -> None:
         draft, self.draft = self.draft, Draft(self.sizes, self.laid, self.weights)

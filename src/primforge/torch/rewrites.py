@@ -27,9 +27,7 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
     """PyTorch draws the mask, as it would in eager mode, and needs no value of ours for that."""
     if not x.is_cpu or train is False or not 0 < p < 1 or not x.is_floating_point():
         return NotImplemented
-    like = torch.empty_like(x)
-    blank = torch.empty_strided(like.shape, like.stride(), dtype=torch.bool, device=x.device)
-    mask = aten.bernoulli.p(blank, 1 - p)
+    mask = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
     return x * mask * (1 / (1 - p)), mask
 
 

@@ -35,6 +35,12 @@ def arguments_of(node: Any) -> list[Any]:
     return [*node.args, *[node.kwargs.get(each.name, each.default_value) for each in later]]
 
 
+def _is_only_scattered(node: Any) -> bool:
+    """As is what a slice is overwritten with. It is traced with the slice's strides."""
+    scatters = "slice_scatter", "select_scatter"
+    return all(name_of(it.target) in scatters and it.args[0] is not node for it in node.users)
+
+
 def _results_of(node: Any) -> list[list[Any]]:
     """For each result, the nodes that stand for it."""
     if not isinstance(traced := node.meta.get("val"), tuple | list):
@@ -67,7 +73,10 @@ class Draft:
         site, values = self._spell(node, results)
         forms = [form for form in site.forms if form and not form.is_empty]
         require(forms, "its result is empty")
-        require(all(form.is_dense for form in forms), "its result is part of a larger tensor")
+        is_whole = all(form.is_dense for form in forms) and not any(
+            self._sizes.number(each[0].meta["val"].storage_offset()) for each in results if each
+        )
+        require(is_whole or _is_only_scattered(node), "its result is part of a larger tensor")
         require(self.device in (None, forms[0].device), "it is on another device")
         self.device = forms[0].device
         self.checks += site.checks
