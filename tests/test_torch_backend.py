@@ -150,6 +150,11 @@ def test_mutated_inputs_graph_breaks_and_branches(plans):
     assert len(plans) == 3
 
 
+def test_dropout_draws_the_mask_of_eager_for_any_strides(plans):
+    assert_agrees(lambda x: nn.functional.dropout(x.permute(1, 2, 0)), torch.randn(3, 4, 5))
+    assert plans.left == {"bernoulli.p"}
+
+
 def test_a_checkpoint_draws_the_same_mask_again(plans):
     class Recomputed(nn.Sequential):
         def forward(self, x):

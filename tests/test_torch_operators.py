@@ -84,6 +84,7 @@ def gathers(table, indices):
         table.gather(1, indices),
         table[indices - 3, indices[:1]],
         table[:, indices - 4],
+        table.view(5, 2, 2)[:, indices[0] & 1, indices[:, :1] & 1],
     )
 
 
@@ -140,8 +141,9 @@ def test_a_family_agrees_and_none_of_it_stays_in_pytorch(case):
 
 def test_every_name_in_the_table_is_one_of_pytorchs():
     for name in OPERATORS.keys() - {"primforge.torch.rewrites.max_pool2d_backward"}:
-        kind, _, overload = name.partition(".")
-        assert (overload or "default") in getattr(torch.ops.aten, kind).overloads(), name
+        space = torch.ops.prims if name.startswith("prims.") else torch.ops.aten
+        kind, _, overload = name.removeprefix("prims.").partition(".")
+        assert (overload or "default") in getattr(space, kind).overloads(), name
 
 
 def test_what_is_doubtful_stays_in_pytorch():

@@ -18,7 +18,7 @@ PRIVATE = "primforge_private"
 
 _TAKEN_APART = """
     addcdiv addcmul baddbmm elu elu_backward hardsigmoid_backward hardswish_backward
-    hardtanh_backward leaky_relu_backward mse_loss mse_loss_backward native_dropout_backward
+    hardtanh_backward leaky_relu_backward lerp mse_loss mse_loss_backward native_dropout_backward
     sigmoid_backward softplus softplus_backward tanh_backward
 """
 
@@ -27,7 +27,10 @@ def _dropout(x: Any, p: float, train: bool | None) -> Any:
     """PyTorch draws the mask, as it would in eager mode, and needs no value of ours for that."""
     if not x.is_cpu or train is False or not 0 < p < 1 or not x.is_floating_point():
         return NotImplemented
-    mask = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    # Eager mode draws in the order of memory, and `bernoulli` row by row.
+    order = list((like := torch.empty_like(x, dtype=torch.bool)).dim_order())
+    drawn = aten.bernoulli.p(torch.empty_like(like.permute(order)), 1 - p)
+    mask = drawn.permute([order.index(axis) for axis in range(x.dim())])
     return x * mask * (1 / (1 - p)), mask
 
 

@@ -45,7 +45,7 @@ def operator(
 
 def name_of(target: Any) -> str:
     """Such as "add.Tensor" or "relu". Outside ATen, it begins with a namespace."""
-    if hasattr(target, "_schema"):
+    if isinstance(target, str) or hasattr(target, "_schema"):
         return str(target).removeprefix("aten.").removesuffix(".default")
     return f"{getattr(target, '__module__', None)}.{getattr(target, '__name__', target)}"
 

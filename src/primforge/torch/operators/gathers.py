@@ -38,16 +38,17 @@ def gather(site: Site, x: Value, axis: int, indices: Value, _: bool) -> Value:
     return formulas.formula(site.graph, function, sources, indices.shape, dtype_of(x), axis)
 
 
-@operator("index.Tensor")
+@operator("index.Tensor", "_unsafe_index.Tensor")
 def index(site: Site, x: Value, indices: Sequence[Value]) -> Value:
     axes = [axis for axis, each in enumerate(indices) if each is not None]
-    require(len(axes) == 1 or axes == list(range(len(axes))), "it indexes several later axes")
+    require(axes[-1] - axes[0] < len(axes), "the axes that it indexes are not neighbours")
     for axis in axes:
         site.check_indices(indices[axis], range(-x.shape[axis], x.shape[axis]))
     graph, shape, dtype = site.graph, site.result.shape, dtype_of(x)
     if len(axes) == 1:
         sources = [x, indices[axes[0]]]
         return formulas.formula(graph, formulas.gather, sources, shape, dtype, axes[0])
-    common = np.broadcast_shapes(*[indices[axis].shape for axis in axes])
+    common = (*x.shape[: axes[0]], *np.broadcast_shapes(*[indices[axis].shape for axis in axes]))
     sources = [x, *[graph.expand(indices[axis], common) for axis in axes]]
-    return formulas.formula(graph, formulas.gather_slices, sources, shape, dtype, 0, len(axes))
+    where = axes[0], len(axes)
+    return formulas.formula(graph, formulas.gather_slices, sources, shape, dtype, *where)

@@ -73,7 +73,7 @@ def unbind(site: Site, x: Value, axis: int) -> tuple[Value, ...]:
     return tuple([site.graph.reshape(each, shape) for each in split(site, x, 1, axis)])
 
 
-@operator("clone", "_to_copy")
+@operator("clone", "_to_copy", "lift_fresh_copy", "prims.convert_element_type")
 def copy(site: Site, x: Value, *_: object) -> Value:
     return site.cast(x, site.result.dtype)
 
@@ -135,6 +135,11 @@ def zeros_or_ones(site: Site, *_: object) -> Value:
 
 @operator("full", "full_like", "fill.Scalar")
 def full(site: Site, _: object, number: float, *more: object) -> Value:
+    return _filled(site, number)
+
+
+@operator("new_full")
+def new_full(site: Site, like: Value, shape: Sequence[int], number: float, *_: object) -> Value:
     return _filled(site, number)
 
 
