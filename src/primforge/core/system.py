@@ -6,6 +6,7 @@ import ctypes
 import errno
 import functools
 import math
+import mmap
 import os
 import platform
 import stat
@@ -23,6 +24,7 @@ IS_LINUX = sys.platform == "linux"
 
 # The entry of the auxiliary vector (AT_HWCAP or AT_HWCAP2), and the bit in it.
 _ARM_FEATURE_BITS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
+_MADV_HUGEPAGE = 14
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -137,6 +139,14 @@ def yield_function() -> int:
     """The address of the C function that offers this core to another thread."""
     name = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
     return ctypes.cast(getattr(_c_library(), name), ctypes.c_void_p).value or 0
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For memory that another library has just allocated. It is only advice, and may be ignored."""
+    if IS_LINUX:
+        skipped = -address % mmap.PAGESIZE
+        length = ctypes.c_size_t((nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE)
+        _c_library().madvise(ctypes.c_void_p(address + skipped), length, _MADV_HUGEPAGE)
 
 
 def around_fork(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from primforge.api import scratchpads
 from primforge.api.memory import pointer_to
 from primforge.api.resolve import Placed
+from primforge.core import system
 from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Layout
 from primforge.graph.accounts import explanation
@@ -20,6 +22,9 @@ from primforge.graph.specialised import Specialised, with_an_arena
 from primforge.targets.cpu import team
 from primforge.torch.forms import TYPES, Form
 from primforge.torch.table import Check
+
+_SMALLEST_IN_HUGE_PAGES = 4 << 20
+"""Bytes. So large a result is often fresh memory, and each of its pages faults when written."""
 
 _pools = Pools()
 """All graphs share their arenas: a model that is compiled in many pieces runs one at a time."""
@@ -50,6 +55,8 @@ class Segment:
         """`unsure` numbers the inputs that PyTorch computes, whose strides may be any."""
         self.graph, self._forms, self._unsure = graph, forms, unsure
         self._checks = [each._replace(fault=None) for each in checks]
+        sizes = [each.dtype.bytes_for(math.prod(each.shape)) for each in forms]
+        self._large = [at for at, size in enumerate(sizes) if size >= _SMALLEST_IN_HUGE_PAGES]
         self._programs: dict[Hashable, Any] = {}
         self._scratch_bytes: int | None = None
         if graph.backend.device is None:
@@ -83,6 +90,8 @@ class Segment:
                 "an input of the compiled graph has no memory: its storage was freed or resized. "
                 "Give it its values back before the call."
             )
+        for each in (results[at] for at in self._large):
+            system.prefer_huge_pages(each.data_ptr(), each.nbytes)
         written = [pointer_to(each.data_ptr()) for each in results]
         team.set_openmp_threads(torch.get_num_threads())
         _launcher()(program, None, *map(pointer_to, addresses), *self._constants, *written)
