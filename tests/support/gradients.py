@@ -97,7 +97,8 @@ def check_against_the_reference(case, thread_counts=(1, 3)):
     saved = kept = None
     if case.saves:
         forward = {name: each for name, each in arguments.items() if name != "diff_dst"}
-        is_wide = "f64" in [each.dtype for each in (case.diff_dst, *case.outs.values())]
+        everything = *given.values(), *case.outs.values()
+        is_wide = "f64" in [each.dtype for each in everything if isinstance(each, Operand)]
         wide = ("dst", "logsumexp")[: 1 + (case.name == "attention")] * is_wide
         saved = getattr(pf, case.name)(**forward, save=True, dtype=dict.fromkeys(wide, "f64"))
         kept = {field: np.asarray(each) for field, each in vars(saved).items()}

@@ -151,9 +151,7 @@ def _ingest_constants(
         if name not in numbers
     }
     types = {name: element_type(desc) for name, desc in given.items()}
-    floats = float_type(
-        request, types | {name: each.dtype for name, each in constants.items()}, None
-    )
+    floats = float_type(request, types | {name: each.dtype for name, each in constants.items()})
     for name in numbers:
         value = values[name]
         array = float_array(value, floats) if type(value) is float else integer_array(value, name)

@@ -18,7 +18,7 @@ from primforge.api.interchange import exporter, ingest, needs_copy
 from primforge.api.memory import Array, Memory, address_of, allocate
 from primforge.api.placement import choose_device
 from primforge.api.request import Request, parse
-from primforge.api.resolve import Placed, buffer_of, resolve
+from primforge.api.resolve import Placed, buffer_of, deciding_type, resolve
 from primforge.api.tensor import wrap
 from primforge.core import settings, system
 from primforge.core.cache import BoundedCache
@@ -128,10 +128,15 @@ def float_array(value: float, dtype: DType) -> Array:
     return np.array(math.copysign(math.inf, value) if overflows else value, dtype.numpy)
 
 
-def float_type(request: Request, types: Mapping[str, DType], result: DType | None) -> DType:
+def float_type(
+    request: Request, types: Mapping[str, DType], outs: Mapping[str, DType] = {}
+) -> DType:
     """A Python float has no precision of its own: it takes that of the tensors in `types`."""
     main = [types[name] for name in request.operation.main_names(types) if name in types]
-    return real_type(main, result or dict(request.dtypes).get("dst") or F32)
+    results = {**dict(request.dtypes), **outs}
+    return real_type(
+        main, deciding_type(results) if request.operation.fields else results.get("dst", F32)
+    )
 
 
 def byte_span(placed: Placed) -> tuple[int, int]:
@@ -223,7 +228,7 @@ class Caller:
         typed = {name: form for name, form in zip(self.names, forms, strict=False) if form}
         typed.update({name: Placed(*memory[:2]) for name, memory in self.constants.items()})
         types = {name: each.dtype for name, each in typed.items()}
-        floats = float_type(request, types, outs["dst"].dtype if "dst" in outs else None)
+        floats = float_type(request, types, {field: each.dtype for field, each in outs.items()})
         inputs = {name: typed.get(name) or Placed(floats, _SCALAR) for name in request.names}
         for name in self.names:
             self.check(name, inputs[name])

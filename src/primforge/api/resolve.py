@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from primforge.api.request import Request
 from primforge.core.description import Desc, arrangement_of, is_any, layout_of, simplified
-from primforge.core.dtypes import BOOLEAN, F64, DType, packed
+from primforge.core.dtypes import BOOLEAN, F32, F64, DType, packed
 from primforge.core.errors import InvalidArgument, OutOfMemory, unknown_name
 from primforge.core.layout import Arrangement, Layout
 from primforge.core.tags import nearest_arrangement, parse_tag
@@ -30,6 +30,11 @@ class Placed(NamedTuple):
         plain = not layout.is_blocked
         arrangement = Arrangement(layout.memory_order()) if plain else nearest_arrangement(layout)
         return Outline(layout.shape, self.dtype, arrangement)
+
+
+def deciding_type(results: Mapping[str, DType]) -> DType:
+    """That of "dst". Where there is none, any one gradient may ask for double precision."""
+    return results.get("dst") or (F64 if F64 in results.values() else F32)
 
 
 def buffer_of(field: str) -> str:
@@ -144,10 +149,7 @@ def resolve(
 ) -> tuple[dict[str, Placed], Plan]:
     results = _place_results(request, inputs, outs)
     buffers = {**inputs, **{buffer_of(field): each for field, each in results.items()}}
-    types = [
-        each.dtype for field, each in results.items() if field == "dst" or "dst" not in results
-    ]
-    result = F64 if F64 in types else types[0]  # Any one gradient may ask for double precision.
+    result = deciding_type({field: each.dtype for field, each in results.items()})
     real = real_type([inputs[name].dtype for name in request.operation.main_names(inputs)], result)
     tensors = {name: Access(name, *each) for name, each in buffers.items()}
     may_round = dict(request.permissions).get("fpmath") in ("bf16", "any")

@@ -270,7 +270,7 @@ class Graph:
         numbers = [name for name in request.names[1:] if type(tensors[name]) in (int, float)]
         nodes = {at: self._node(each, at) for at, each in tensors.items() if at not in numbers}
         for name in numbers:
-            floats = float_type(request, {at: each.dtype for at, each in nodes.items()}, None)
+            floats = float_type(request, {at: each.dtype for at, each in nodes.items()})
             value = tensors[name]
             is_float = type(value) is float
             array = float_array(value, floats) if is_float else integer_array(value, name)

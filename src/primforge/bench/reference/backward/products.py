@@ -115,8 +115,13 @@ def deconvolution(
 def matmul(
     upstream: Upstream, src: Estimate, weights: Estimate, bias: Estimate | None = None
 ) -> Gradients:
-    """Of matrices, or of batches of them."""
-    gradient = upstream.gradient
+    gradient, rows, columns = upstream.gradient, src, weights
+    if len(weights.shape) == 1:
+        columns, gradient = (
+            it.rearranged(lambda each: each[..., None]) for it in (weights, gradient)
+        )
+    if len(src.shape) == 1:
+        rows, gradient = (it.rearranged(lambda each: each[..., None, :]) for it in (src, gradient))
 
     def product(left: Estimate, right: Estimate, like: Estimate) -> Estimate:
         shape = (1,) * (len(gradient.shape) - len(like.shape)) + like.shape
@@ -130,11 +135,11 @@ def matmul(
 
     def of_bias() -> Estimate:
         assert bias is not None
-        return summed_to(gradient, bias.shape)
+        return summed_to(upstream.gradient, bias.shape)
 
     return {
-        "src": lambda: product(gradient, turned(weights), src),
-        "weights": lambda: product(turned(src), gradient, weights),
+        "src": lambda: product(gradient, turned(columns), src),
+        "weights": lambda: product(turned(rows), gradient, weights),
         "bias": of_bias,
     }
 
