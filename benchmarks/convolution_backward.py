@@ -141,11 +141,13 @@ def random(shape, options):
 
 def seconds(call):
     time.sleep(0.02)  # Let the other side's threads stop spinning.
+    # One thread has a clock of its own, which leaves out what other processes take.
+    clock = time.thread_time if pf.get_num_threads() == 1 else time.perf_counter
     times, end = [], time.perf_counter() + 0.03
     while len(times) < 2 or time.perf_counter() < end:
-        start = time.perf_counter()
+        start = clock()
         call()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
 
 

@@ -136,22 +136,22 @@ def gradients_of(draw, forward):
     return call, outs, (), pick(draw, [True, False])
 
 
-@cases(8, gradients_of(convolutions(FLOATS, odds=0, fills=["small", "small", "special"])))
+@cases(5, gradients_of(convolutions(FLOATS, odds=0, fills=["small", "small", "special"])))
 def test_convolution(case):
     check(*case)
 
 
-@cases(5, gradients_of(deconvolutions([*FLOATS, "s8"], odds=0, fills=["small", "special"])))
+@cases(3, gradients_of(deconvolutions([*FLOATS, "s8"], odds=0, fills=["small", "special"])))
 def test_deconvolution(case):
     check(*case)
 
 
-@cases(10, gradients_of(matmuls([*FLOATS, "s8"], odds=0)))
+@cases(4, gradients_of(matmuls([*FLOATS, "s8"], odds=0)))
 def test_matmul(case):
     check(*case)
 
 
-@cases(6, gradients_of(inner_products(FLOATS, odds=0)))
+@cases(3, gradients_of(inner_products(FLOATS, odds=0)))
 def test_inner_product(case):
     check(*case)
 

@@ -71,6 +71,12 @@ PRIMITIVES = {
     "implicit_product": lambda **on: pf.Convolution(
         IMAGES, of(128, 64, 3, 3, layout="any"), of(128), padding=1, post_ops=GELU, **on
     ),
+    "implicit_gradient": lambda **on: pf.ConvolutionBackward(
+        IMAGES, IMAGES, of(64, 64, 3, 3), padding=1, wrt="weights", **on
+    ),
+    "direct_gradient": lambda **on: pf.ConvolutionBackward(
+        IMAGES, IMAGES, of(64, 1, 3, 3), padding=1, groups=64, wrt="weights", **on
+    ),
     "direct_window": lambda **on: pf.Pooling(IMAGES, "max", 3, strides=2, padding=1, **on),
     "attention": lambda **on: pf.Attention(*[of(2, 12, 1024, 64)] * 3, causal=True, **on),
 }
