@@ -199,12 +199,14 @@ def test_post_ops_apply_to_dst_alone_and_are_differentiated():
     assert_matches(found.src, recurrent.rnn_backward(2 * plain * plain, **LSTM)["src"])
 
 
-def test_a_graph_runs_and_pickles_one():
+def test_a_graph_runs_pickles_and_profiles_one():
     graph = Graph()
     node = graph.rnn(**LSTM | {"src": graph.input("x", pf.Desc((None, 5, 6), "f32"))})
     for field, value in vars(node).items():
         graph.output(field, value)
-    assert_forward(pickle.loads(pickle.dumps(graph.compile()))(LSTM["src"]), LSTM)
+    compiled = pickle.loads(pickle.dumps(graph.compile()))
+    assert_forward(compiled(LSTM["src"]), LSTM)
+    assert {label for label, _, _ in compiled._profile(x=LSTM["src"])} == {"rnn"}
 
 
 @pytest.mark.parametrize(("kind", "cell"), [("LSTM", "coupled_lstm"), ("GRU", "vanilla_gru")])

@@ -37,12 +37,12 @@ class _CpuProgram(NamedTuple):
         for name, size in self.schedule.temporaries.items():
             memory[name] = guarded_bytes(size, at_end)
         for number, turn in in_order(self.schedule.launches):
-            launch = self.schedule.launches[number]
+            launch = self.schedule.launches[number].at_turn(turn)
             kernel, values = program._compiled(launch, self.row), []
             for name, dtype in kernel.arguments:
                 value = launch.arguments[name]
                 if isinstance(value, Address):
-                    value = memory[value.buffer].ctypes.data + value.byte_offset + turn * value.pace
+                    value = memory[value.buffer].ctypes.data + value.byte_offset
                 values.append(word_of(value, dtype))
             words = guarded_bytes(8 * len(values), at_end)
             words.view(np.int64)[:] = values

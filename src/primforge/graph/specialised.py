@@ -20,7 +20,7 @@ from primforge.graph.constants import Constants, Supply
 from primforge.graph.lowering import Lowered, Lowerer
 from primforge.graph.nodes import Outputs
 from primforge.graph.pools import Pools
-from primforge.ir.launch import Launch, Schedule
+from primforge.ir.launch import Launch, Schedule, in_order
 from primforge.ir.stage import Access
 from primforge.ops.operation import Operation
 from primforge.targets.cpu import team
@@ -193,14 +193,16 @@ class Specialised(Caller):
             for task in lowered.tasks
             for each in placed_launches(task, lowered.offsets)
         ]
-        found = []
-        for (label, launch), run in zip(
-            launches, self._runs(values, [each for _, each in launches]), strict=True
-        ):
+        order, seconds = list(in_order([each for _, each in launches])), [0.0] * len(launches)
+        runs = self._runs(values, [launches[number][1].at_turn(turn) for number, turn in order])
+        for (number, _), run in zip(order, runs, strict=True):
             started = time.perf_counter()
             run()
-            found.append((label, launch.implementation, time.perf_counter() - started))
-        return found
+            seconds[number] += time.perf_counter() - started
+        return [
+            (label, launch.implementation, each)
+            for (label, launch), each in zip(launches, seconds, strict=True)
+        ]
 
     def _runs(self, values: Sequence[Any], launches: list[Launch]) -> list[Callable[[], object]]:
         if (device := self.backend.device) is None:

@@ -42,6 +42,14 @@ class Launch(NamedTuple):
     closes: int = 0
     """If it is the last of a loop, how many launches that has."""
 
+    def at_turn(self, turn: int) -> Launch:
+        """One run of it, outside its loop."""
+        arguments = {
+            key: Address(at.buffer, at.byte_offset + turn * at.pace) if type(at) is Address else at
+            for key, at in self.arguments.items()
+        }
+        return self._replace(arguments=arguments, turns=1, closes=0)
+
 
 def in_order(launches: Sequence[Launch]) -> Iterator[tuple[int, int]]:
     """The number and the turn of each launch, as often as it runs."""
