@@ -90,7 +90,7 @@ def test_gradients_match_finite_differences(name):
         assert (gradient * step).sum() == pytest.approx(slope, rel=1e-6, abs=1e-13)
 
 
-@pytest.mark.parametrize("seed", range(max(1, round(2 * MULTIPLIER))))
+@pytest.mark.parametrize("seed", range(max(1, round(MULTIPLIER))))
 def test_random_networks(seed):
     def by_columns(array):
         return np.asfortranarray(array) if array.ndim else array

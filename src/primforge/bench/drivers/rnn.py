@@ -69,11 +69,13 @@ def _types(configuration: str) -> dict[str, str]:
     return {**dict.fromkeys(("src", "state", "dst", "matrix"), names[0]), "other": names[-1]}
 
 
-def _sequence(problem: Problem, shape: Shape, dtype: str, tag: str) -> Operand:
+def _sequence(
+    problem: Problem, shape: Shape, dtype: str, tag: str, strides: Shape | None = None
+) -> Operand:
     """Unless the strides are trivial, there is a gap after each row."""
     fill = _SIGNAL if "8" not in dtype else fills.steps(64, centre=128 * (dtype == "u8"))
-    operand = Operand(shape, dtype, tag, fill=fill)
-    if problem["trivial-strides"] or operand.is_open:
+    operand = Operand(shape, dtype, tag, strides, fill)
+    if problem["trivial-strides"] or strides or operand.is_open:
         return operand
     wider = pf.Desc((*shape[:-1], shape[-1] + 1), dtype, tag).strides
     return replace(operand, strides=tuple(each or 0 for each in wider) if wider else None)
@@ -143,13 +145,17 @@ def _build(problem: Problem) -> Case:
     settings = settings_of(*list(parameters.values())[:5], None, None)
     types, (src_tag, _, dst_tag) = _types(problem["cfg"]), problem.each("tag", 3)
     tracks, is_quantized = len(settings.reversals), problem["cfg"] in _INTEGERS
+    strides = problem.strides(2)
     steps, batch = (size for size in sizes[:2] if isinstance(size, int))
 
     def states(dtype: str, width: int) -> Operand:
         return _sequence(problem, (sizes.layers, tracks, batch, width), dtype, "abcd")
 
     weights = _weights(problem, sizes, channels, tracks)
-    inputs = {"src": _sequence(problem, (steps, batch, channels), types["src"], src_tag), **weights}
+    inputs = {
+        "src": _sequence(problem, (steps, batch, channels), types["src"], src_tag, strides[0]),
+        **weights,
+    }
     inputs["state"] = states(types["state"], sizes.first)
     saved = {"state": states(types["state"], sizes.output)}
     if settings.cell.is_lstm:
@@ -183,7 +189,7 @@ def _build(problem: Problem) -> Case:
         lambda **keywords: _nested(pf.Rnn, **keywords | {"save": saves}),
         reference,
         inputs,
-        _sequence(problem, result, types["dst"], dst_tag),
+        _sequence(problem, result, types["dst"], dst_tag, strides[1]),
         parameters,
         operations,
         saved=saved,
@@ -245,6 +251,7 @@ DRIVER = Driver(
         Option("flags", lambda text: text and values.one_of("the flag", ("O",))(text)),
         *(Option(name, values.natural, "0") for name in ("l", "t")),
         options.MINIBATCH,
+        options.STRIDES,
     ),
     named_sizes.reader(
         "l2t8mb4sic16slc32",
