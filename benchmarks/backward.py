@@ -2,12 +2,14 @@
 
     python benchmarks/backward.py [--threads N] [--dtype f32|bf16] [SUITE ...]
 
-A ratio is PyTorch's time over ours. Both sides allocate their results, and reuse what the forward
-pass saved. For images, each side takes the faster of NCHW and channels-last. The exit status is 1
-if the mean of a suite that has a goal misses it.
+A ratio is PyTorch's time over ours. Both sides reuse what the forward pass saved. Ours is a bound
+call, and PyTorch's results come from a heap that keeps its pages. For images, each side takes the
+faster of NCHW and channels-last. The exit status is 1 if the mean of a suite that has a goal misses
+it.
 """
 
 import argparse
+import ctypes
 import statistics
 import sys
 
@@ -18,6 +20,7 @@ import primforge as pf
 from attention import seconds
 
 GOALS = {"norms": 1.2, "softmax": 1.2, "activations": 1.2}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 ACTIVATIONS = {
     "relu": functional.relu,
     "gelu_erf": functional.gelu,
@@ -128,13 +131,15 @@ def sides(case, dtype, channels_last):
     result = function(*leaves)
     gradient, node = laid_out(torch.randn(result.shape)), result.grad_fn
     saved = getattr(pf, name)(**tensors, **keywords, save=True)
-    backward = getattr(pf, f"{name}_backward")
-
-    def ours():
-        return backward(gradient, **tensors, **keywords, saved=saved)
-
+    descs, kept = (
+        {key: pf.Desc.of(it) for key, it in each.items()} for each in (tensors, vars(saved))
+    )
+    backward = getattr(pf, f"{name.title().replace('_', '')}Backward")
+    primitive = backward(pf.Desc.of(gradient), **descs, **keywords, saved=kept)
+    ours = primitive.bind(gradient, **tensors, saved=saved)
     # The node itself, so that PyTorch does not pay for its engine.
-    theirs = torch.no_grad()(lambda: node(gradient))
+    absent = [None] * (len(node._input_metadata) - 1)
+    theirs = torch.no_grad()(lambda: node(gradient, *absent))
     wanted = torch.autograd.grad(result, leaves, gradient, retain_graph=True)
     for key, each in zip(tensors, wanted, strict=True):
         error = (getattr(ours(), key) - each).abs().max() / each.abs().max()
@@ -163,6 +168,8 @@ def main():
     options, missed = parser.parse_args(), False
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"there is no suite {min(unknown)}")
+    for setting in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
+        ctypes.CDLL(None).mallopt(setting, 1 << 30)
     pf.set_num_threads(options.threads)
     torch.set_num_threads(options.threads)
     dtype = torch.float32 if options.dtype == "f32" else torch.bfloat16

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import pickle
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,9 +16,10 @@ from primforge.bench import reference
 from primforge.bench.reference import backward
 from primforge.graph import Graph
 from tests.support import spoiling
-from tests.support.compare import sample
+from tests.support.compare import ENGINE, Operand, sample
 from tests.support.gradients import (
     NAMES,
+    Case,
     case_of,
     check_against_differences,
     check_against_the_reference,
@@ -96,6 +98,20 @@ def test_kinks_and_a_gradient_that_stops_where_a_function_is_flat():
     image = np.float32([[[1, 3, 3, 0]]])
     grads = pf.pooling_backward(np.float32([[[1, 2, np.inf]]]), image, "max", 2, strides=1)
     assert grads.src.tolist() == [[[0, 3, np.inf, 0]]]
+
+
+@pytest.mark.parametrize("rows", [(128,), (3, 47)])
+def test_a_layer_norm_sums_its_columns_while_it_has_the_rows(rows):
+    src, line = Operand((*rows, 83), fill="normal"), Operand((83,), fill="normal")
+    forward = {"src": src, "scale": line, "shift": replace(line, dtype="bf16")}
+    case = Case("layer_norm", forward, replace(src, seed=1), list(forward), True, {}, "function")
+    with guarded(at_end=True):
+        check_against_the_reference(case, [1])
+    check_against_the_reference(case)
+    whole, saved = pf.Desc(src.shape, "f32"), pf.Desc(rows, "f32")
+    saved = {"mean": saved, "variance": saved}
+    primitive = pf.LayerNormBackward(whole, whole, np.ones(83, np.float32), saved=saved)
+    assert ENGINE != "cpu" or "tallies" in primitive.explain()
 
 
 def every_function(x, other):

@@ -131,6 +131,7 @@ def check_against_differences(name, arguments, fields, saves=False):
     random, forward = np.random.default_rng(0), getattr(pf, name)
     result = forward(**arguments, save=True)
     diff_dst = random.standard_normal(result.dst.shape)
+    finite = np.isfinite(result.dst)  # The maximum of a window that is all padding is -inf.
     outs = {field: np.ones(np.shape(arguments[field])) for field in fields}
     more = {"out": outs, "accumulate": True} if saves else {}
     found = getattr(pf, f"{name}_backward")(
@@ -146,8 +147,8 @@ def check_against_differences(name, arguments, fields, saves=False):
             above, below = (
                 forward(**arguments | {field: at + h * direction}) for h in (step, -step)
             )
-            slopes = diff_dst * (above - below) / (2 * step)
-            rounding = 1e-15 * np.linalg.norm(diff_dst * (1 + abs(result.dst))) / step
+            slopes = diff_dst[finite] * (above[finite] - below[finite]) / (2 * step)
+            rounding = 1e-15 * np.linalg.norm((diff_dst * (1 + abs(result.dst)))[finite]) / step
             allowed = 1e-7 * np.linalg.norm(terms) + 4 * rounding
             errors.append(abs(slopes.sum() - terms.sum()) / (allowed + 1e-300))
         assert min(errors) <= 1, f"the gradient of {field} is off by {min(errors):.3g} tolerances"

@@ -24,6 +24,7 @@ from primforge.schedule.cpu.grouped_product import grouped_product
 from primforge.schedule.cpu.loops import with_packed_sides
 from primforge.schedule.cpu.small_product import small_product
 from primforge.schedule.cpu.sparse_product import packed_right, sparse_product
+from primforge.schedule.cpu.tallies import tallied
 from primforge.schedule.cpu.weight_gradients import weights_gradient
 from primforge.schedule.cpu.winograd import winograd
 from primforge.schedule.problem import Problem, problems_of
@@ -204,6 +205,18 @@ class _Chooser:
 def schedule_plan(plan: Plan, cpu: Capabilities, general_only: bool) -> Schedule:
     chooser = _Chooser(cpu, general_only)
     chooser.schedule.temporaries.update(plan.temporaries)
-    for stage in plan.stages:
-        chooser.stage(stage)
+    stages = list(reversed(plan.stages))
+    while stages:
+        stage = stages.pop()
+        if (
+            stages
+            and not general_only
+            and (joined := tallied(stage, stages[-1], cpu, chooser.schedule))
+        ):
+            chooser.schedule.account.append(f"{stage.label}: it also tallies for the next stage")
+            launches, stages[-1] = joined
+            for launch in launches:
+                chooser.schedule.add(launch)
+        else:
+            chooser.stage(stage)
     return chooser.schedule

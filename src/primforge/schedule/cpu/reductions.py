@@ -43,6 +43,8 @@ _PLAIN_ADDITIONS = 32
 """How many values a lane adds up before a compensated total takes them over."""
 _ROWS_AT_ONCE = 8
 """When vectors run across: more streams than a cache has ways would evict each other."""
+_SHORT_TURN = 512
+"""Elements. Light work on several tensors is bound by memory, where reads and writes should mix."""
 _MAX_STASH_BYTES = 1 << 20
 _SLOT_ELEMENT_BYTES = 8
 
@@ -196,7 +198,7 @@ class _Along(_Generator):
     def _prefetch(self, position: Position, span: Span, *, results: bool) -> None:
         """A later pass finds its rows in the cache, so memory would idle: ask for what is next."""
         maths, axis = self.recipe.maths, self.block_axis
-        if len(maths.passes) < 2 or span.used is not None:
+        if len(maths.passes) + bool(maths.writes) < 2 or span.used is not None:
             return
         ahead = moved(position, axis, position[axis] + self.kernel.argument(("block", axis)))
         written = [write.name for write in maths.writes]
@@ -406,6 +408,9 @@ def block_size(problem: Problem, direction: Direction, cpu: Capabilities) -> int
     if direction.along:
         # Later passes must find the block in the first cache, next to what they write.
         fitting = max(1, min(64, cpu.level1_bytes // (8 if rereads else 1) // length, shared))
+        steps = zip(direction.kept[-1].steps, direction.reduced[-1].steps, strict=True)
+        if rereads and len(problem.stage.maths.passes) == 1 and sum(map(all, steps)) > 2:
+            fitting = max(1, min(fitting, _SHORT_TURN // length))
         return (
             1 << fitting.bit_length() - 1
         )  # So that no vector straddles a blocked operand's edge.
@@ -413,7 +418,9 @@ def block_size(problem: Problem, direction: Direction, cpu: Capabilities) -> int
     return even_block(rows, min(fitting, 1024, max(shared, 256)), 64)
 
 
-def general_reduction(problem: Problem, direction: Direction, cpu: Capabilities) -> Launch:
+def general_reduction(
+    problem: Problem, direction: Direction, cpu: Capabilities, block: int = 0
+) -> Launch:
     stage, (kept, reduced, along) = problem.stage, direction
     maths, axes, length = stage.maths, [*kept, *reduced], direction.row_length
     lane_axis = len(axes) - 1 if along else len(kept) - 1
@@ -421,7 +428,7 @@ def general_reduction(problem: Problem, direction: Direction, cpu: Capabilities)
         stage.accesses, problem.names, axes, problem.nest.offsets, stage.scalars,
         inner=len(reduced) + 1, lane_axes=[lane_axis],
     )  # fmt: skip
-    arguments, block = description.arguments, block_size(problem, direction, cpu)
+    arguments, block = description.arguments, block or block_size(problem, direction, cpu)
     row_results = {write.name for write in maths.row_writes}
     streamed = [each for each in description.patterns if each.name not in row_results]
     widths = vector_widths(cpu, maths.values(), streamed or description.patterns, lane_axis)
