@@ -23,7 +23,7 @@ _MOST_UNROLLED = 16
 
 
 class Tables(NamedTuple):
-    index: Access
+    place: Access
     """It lies inside the other tensor, even where the candidate does not count."""
     value: Access
     """A weight or a number, which also says whether the candidate counts."""
@@ -48,7 +48,7 @@ class Neighbours:
 
     def __init__(self, steps: Steps, shape: Sequence[int], tables: Mapping[int, Tables]) -> None:
         self._steps, self._rank, self._tables = steps, len(shape), tables
-        self._counts = [each.index.layout.shape[0] for each in tables.values()]
+        self._counts = [each.place.layout.shape[0] for each in tables.values()]
         self.loops = math.prod(self._counts) > _MOST_UNROLLED
         self.builder = steps.builder((*shape, *self._counts * self.loops))
         self.paces = {axis: each.pace for axis, each in tables.items()}
@@ -71,7 +71,7 @@ class Neighbours:
         """The indices by axis, and the values, of each candidate in turn or of the current one."""
         entries = [
             [
-                (self._entry(tables.index, axis, number), self._entry(tables.value, axis, number))
+                (self._entry(tables.place, axis, number), self._entry(tables.value, axis, number))
                 for number in range(1 if self.loops else count)
             ]
             for (axis, tables), count in zip(self._tables.items(), self._counts, strict=True)

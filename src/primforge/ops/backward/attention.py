@@ -246,8 +246,8 @@ class AttentionBackward(Backward):
     def gradients(self, parameters: attention.Parameters, steps: Steps, wanted: Wanted) -> None:
         blocks, tensors = _Blocks(self.name, parameters, steps), steps.tensors
         if 0 in blocks.scores:
-            for result in wanted.values():
-                steps.zero(self.name, result)
+            for each in wanted.values():
+                steps.zero(self.name, each)
             return
         result, logsumexp = tensors.get("saved_dst"), tensors.get("saved_logsumexp")
         if not (result and logsumexp):

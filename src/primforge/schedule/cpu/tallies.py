@@ -26,12 +26,12 @@ _PLACE = "place in the block"
 
 
 def _suit(rows: Fold, columns: Fold) -> bool:
-    *leading, last = range(len(rows.shape)) or [None]
+    last = len(rows.shape) - 1
     written = {rows.accesses[it.name].buffer for it in rows.maths.writes + rows.maths.row_writes}
     return (
         rows.shape == columns.shape
         and rows.reduced_axes == (last,)
-        and columns.reduced_axes == tuple(axis for axis in leading if rows.shape[axis] != 1)
+        and columns.reduced_axes == tuple(axis for axis in range(last) if rows.shape[axis] != 1)
         and bool(rows.maths.writes)
         and not (columns.maths.writes or rows.maths.loaded() or columns.maths.loaded())
         and [{each.kind for each in reduces} for reduces in columns.maths.passes] == [{"sum"}]
