@@ -125,6 +125,18 @@ def test_a_vision_primitive_compiles_and_keeps_its_values_in_registers(compiling
     assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
 
 
+def test_backward_passes_compile_and_keep_their_values_in_registers(compiling):
+    on, heads = {"engine": engines.engine_of(compiling)}, of(2, 12, 256, 64, dtype="bf16")
+    pf.EltwiseBackward(IMAGES, IMAGES, "gelu_erf", **on)
+    pf.LayerNormBackward(of(4096, 768), of(4096, 768), of(768), of(768), **on)
+    pf.GroupNormBackward(IMAGES, IMAGES, 8, of(64), **on)
+    pf.PoolingBackward(IMAGES, IMAGES, "max", 3, strides=1, padding=1, **on)
+    pf.AttentionBackward(
+        *[heads] * 4, causal=True, saved={"dst": heads, "logsumexp": of(2, 12, 256)}, **on
+    )
+    assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
+
+
 @pytest.mark.parametrize("queries", [1, 512])
 def test_attention_to_a_quantized_cache_compiles_and_stays_in_registers(compiling, queries):
     cache, scales = of(2, 8, 4096, 128, dtype="s8", layout="acbd"), of(2, 8, 4096, 4, dtype="f16")

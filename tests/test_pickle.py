@@ -2,7 +2,8 @@
 
 data/version_1.pickle was written once, from `originals()` and their results. Never write it again:
 if a test of it fails, users' files fail too. A new format gets a new file beside it, and so
-do new primitives: version_1_images.pickle has those for images.
+do new primitives: version_1_images.pickle has those for images, and version_1_records.bin those
+with several results.
 """
 
 import copy
@@ -131,6 +132,15 @@ def assert_runs_as_stored(name):
 def test_a_primitive_of_the_first_format_gives_its_stored_result(name):
     assert_only_public(frozen()["primitives"][name][0])
     assert_runs_as_stored(name)
+
+
+def test_a_primitive_with_several_results_gives_those_that_were_stored():
+    entries = pickle.loads(FROZEN.with_name("version_1_records.bin").read_bytes())
+    for stored, keywords, wanted in entries.values():
+        assert_only_public(stored)
+        got = pickle.loads(stored)(**{key: array_of(each) for key, each in keywords.items()})
+        for field, each in wanted.items():
+            assert_allclose(getattr(got, field), array_of(each), rtol=1e-4, atol=1e-4, strict=True)
 
 
 def test_weights_packed_for_one_instruction_set_serve_the_others(configuration):
