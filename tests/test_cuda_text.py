@@ -71,6 +71,12 @@ PRIMITIVES = {
     "implicit_product": lambda **on: pf.Convolution(
         IMAGES, of(128, 64, 3, 3, layout="any"), of(128), padding=1, post_ops=GELU, **on
     ),
+    "implicit_gradient": lambda **on: pf.ConvolutionBackward(
+        IMAGES, IMAGES, of(64, 64, 3, 3), padding=1, wrt="weights", **on
+    ),
+    "direct_gradient": lambda **on: pf.ConvolutionBackward(
+        IMAGES, IMAGES, of(64, 1, 3, 3), padding=1, groups=64, wrt="weights", **on
+    ),
     "direct_window": lambda **on: pf.Pooling(IMAGES, "max", 3, strides=2, padding=1, **on),
     "attention": lambda **on: pf.Attention(*[of(2, 12, 1024, 64)] * 3, causal=True, **on),
 }
@@ -116,6 +122,18 @@ VISION = {
 def test_a_vision_primitive_compiles_and_keeps_its_values_in_registers(compiling, name):
     getattr(pf, name)(**{"src": IMAGES} | VISION[name], engine=engines.engine_of(compiling))
     assert compiling.texts
+    assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
+
+
+def test_backward_passes_compile_and_keep_their_values_in_registers(compiling):
+    on, heads = {"engine": engines.engine_of(compiling)}, of(2, 12, 256, 64, dtype="bf16")
+    pf.EltwiseBackward(IMAGES, IMAGES, "gelu_erf", **on)
+    pf.LayerNormBackward(of(4096, 768), of(4096, 768), of(768), of(768), **on)
+    pf.GroupNormBackward(IMAGES, IMAGES, 8, of(64), **on)
+    pf.PoolingBackward(IMAGES, IMAGES, "max", 3, strides=1, padding=1, **on)
+    pf.AttentionBackward(
+        *[heads] * 4, causal=True, saved={"dst": heads, "logsumexp": of(2, 12, 256)}, **on
+    )
     assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
 
 

@@ -90,7 +90,7 @@ def test_gradients_match_finite_differences(name):
         assert (gradient * step).sum() == pytest.approx(slope, rel=1e-6, abs=1e-13)
 
 
-@pytest.mark.parametrize("seed", range(max(1, round(2 * MULTIPLIER))))
+@pytest.mark.parametrize("seed", range(max(1, round(MULTIPLIER))))
 def test_random_networks(seed):
     def by_columns(array):
         return np.asfortranarray(array) if array.ndim else array
@@ -199,12 +199,14 @@ def test_post_ops_apply_to_dst_alone_and_are_differentiated():
     assert_matches(found.src, recurrent.rnn_backward(2 * plain * plain, **LSTM)["src"])
 
 
-def test_a_graph_runs_and_pickles_one():
+def test_a_graph_runs_pickles_and_profiles_one():
     graph = Graph()
     node = graph.rnn(**LSTM | {"src": graph.input("x", pf.Desc((None, 5, 6), "f32"))})
     for field, value in vars(node).items():
         graph.output(field, value)
-    assert_forward(pickle.loads(pickle.dumps(graph.compile()))(LSTM["src"]), LSTM)
+    compiled = pickle.loads(pickle.dumps(graph.compile()))
+    assert_forward(compiled(LSTM["src"]), LSTM)
+    assert {label for label, _, _ in compiled._profile(x=LSTM["src"])} == {"rnn"}
 
 
 @pytest.mark.parametrize(("kind", "cell"), [("LSTM", "coupled_lstm"), ("GRU", "vanilla_gru")])

@@ -97,7 +97,8 @@ def check_against_the_reference(case, thread_counts=(1, 3)):
     saved = kept = None
     if case.saves:
         forward = {name: each for name, each in arguments.items() if name != "diff_dst"}
-        is_wide = "f64" in [each.dtype for each in (case.diff_dst, *case.outs.values())]
+        everything = *given.values(), *case.outs.values()
+        is_wide = "f64" in [each.dtype for each in everything if isinstance(each, Operand)]
         wide = ("dst", "logsumexp")[: 1 + (case.name == "attention")] * is_wide
         saved = getattr(pf, case.name)(**forward, save=True, dtype=dict.fromkeys(wide, "f64"))
         kept = {field: np.asarray(each) for field, each in vars(saved).items()}
@@ -130,6 +131,7 @@ def check_against_differences(name, arguments, fields, saves=False):
     random, forward = np.random.default_rng(0), getattr(pf, name)
     result = forward(**arguments, save=True)
     diff_dst = random.standard_normal(result.dst.shape)
+    finite = np.isfinite(result.dst)  # The maximum of a window that is all padding is -inf.
     outs = {field: np.ones(np.shape(arguments[field])) for field in fields}
     more = {"out": outs, "accumulate": True} if saves else {}
     found = getattr(pf, f"{name}_backward")(
@@ -145,8 +147,8 @@ def check_against_differences(name, arguments, fields, saves=False):
             above, below = (
                 forward(**arguments | {field: at + h * direction}) for h in (step, -step)
             )
-            slopes = diff_dst * (above - below) / (2 * step)
-            rounding = 1e-15 * np.linalg.norm(diff_dst * (1 + abs(result.dst))) / step
+            slopes = diff_dst[finite] * (above[finite] - below[finite]) / (2 * step)
+            rounding = 1e-15 * np.linalg.norm((diff_dst * (1 + abs(result.dst)))[finite]) / step
             allowed = 1e-7 * np.linalg.norm(terms) + 4 * rounding
             errors.append(abs(slopes.sum() - terms.sum()) / (allowed + 1e-300))
         assert min(errors) <= 1, f"the gradient of {field} is off by {min(errors):.3g} tolerances"
