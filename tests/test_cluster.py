@@ -1,0 +1,55 @@
+"""The examples for more than one machine, each with two workers on this one."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.onnx_models import residual_model
+from tests.support.processes import CHECKOUT, PATIENCE_SECONDS
+
+pytest.importorskip("torch")
+FOLDER = CHECKOUT / "examples" / "cluster"
+
+
+def output_of(*arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=2 * PATIENCE_SECONDS,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_two_workers_under_torchrun_follow_one():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    output = output_of(
+        *("-m", "torch.distributed.run", "--nproc-per-node", 2),
+        *("--master-addr", "127.0.0.1", "--master-port", port),
+        *(FOLDER / "data_parallel.py", "--check"),
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    first, last = re.search(r"2 worker\(s\): the loss went from (\S+) to (\S+)\.", output).groups()
+    assert float(last) < float(first) / 2
+    assert "differs from one eager worker's" in output
+
+
+@pytest.mark.parametrize("kind", ["primitive", "onnx"])
+def test_two_ray_workers_give_this_processes_answers(kind, tmp_path):
+    pytest.importorskip("ray")
+    # Without this file in its home, Ray asks the clouds' metadata services where it runs.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    arguments = []
+    if kind == "onnx":
+        (tmp_path / "model.onnx").write_bytes(residual_model().SerializeToString())
+        arguments = ["--onnx", tmp_path / "model.onnx", "--shape", 2, 3, 12, 12]
+    output = output_of(FOLDER / "ray_inference.py", *arguments, HOME=str(tmp_path))
+    assert len(set(re.findall(r"process (\d+) on 1 thread", output))) == 2
+    assert "16 batches differ" in output
