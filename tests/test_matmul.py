@@ -49,6 +49,11 @@ def test_integers_of_full_range(call):
     check(call)
 
 
+def test_a_scaled_sum_of_integers_does_not_wrap():
+    src, weights = np.full((2, 8), 2**31 - 1, np.int32), np.full((8, 3), -(2**31), np.int32)
+    assert (pf.matmul(src, weights, weights_scale=2.0**-62) == -8).all()
+
+
 @cases(10, matmuls(["f32", "f32", "f64", "bf16", "f16"], odds=0, fills=["normal", "special"]))
 def test_rounding_and_special_values(call):
     check(call)

@@ -77,12 +77,16 @@ def _side(
     return Side(stored, zero_point), scale
 
 
-def accumulator(left: Expr, right: Expr, terms: int, arithmetic: Arithmetic) -> tuple[DType, bool]:
+def accumulator(
+    left: Expr, right: Expr, terms: int, arithmetic: Arithmetic, *, is_scaled: bool = False
+) -> tuple[DType, bool]:
     """The type of a sum of products, and whether it leaves the sum's sign in doubt."""
     if left.dtype.is_float or right.dtype.is_float:
         return arithmetic.real, False
     extremes = corners(lambda first, second: first * second * terms, left, right)
     low, high = min(extremes), max(extremes)
+    if is_scaled and not narrowest(low, high):
+        return F64, False  # It need not be exact, and so must not wrap.
     unsigned = low >= 0 or (arithmetic.result is U64 and U64 in (left.dtype, right.dtype))
     dtype = narrowest(low, high) or (U64 if unsigned else S64)
     return dtype, dtype is U64 and low < 0
@@ -135,7 +139,9 @@ def product_plan(
     def finish(total: Expr) -> Write:
         return builder.finish(builder.closing().scale_and_shift(total, scale, bias), result)
 
-    dtype, needs_sign = accumulator(left, right, math.prod(shape[summed:]), arithmetic)
+    dtype, needs_sign = accumulator(
+        left, right, math.prod(shape[summed:]), arithmetic, is_scaled=scale is not None
+    )
     if needs_sign:
         rough, temporaries = temporary_like("signs", context.shape("dst"), F32)
         name = builder.add(rough, result)

@@ -209,7 +209,10 @@ class _Planner:
         # Entries may repeat, so the depth does not bound the length of a sum.
         terms = min(self.entries, LONGEST_SEGMENT * max(1, self.count("parts")))
         left, right = self.sides(self.builder(self.entries, 1), dense)
-        dtype, needs_sign = accumulator(left, right, max(terms, 1), self.context.arithmetic)
+        is_scaled = any(f"{name}_scale" in self.tensors for name in ("src", "weights"))
+        dtype, needs_sign = accumulator(
+            left, right, max(terms, 1), self.context.arithmetic, is_scaled=is_scaled
+        )
         whole_bytes = self.tensors["dst"].dtype.storage_bits >= 8
         if _is_vectorisable(result) and whole_bytes and not needs_sign:
             self.sums(dense, dtype, self.finish)
