@@ -41,6 +41,7 @@ PROBLEMS = {
     "reduction": "7x5000:7x1",
     "reorder": "--dtag=axb 5x7x9",
     "resampling": "--alg=linear ic3ih5oh9",
+    "rnn": "--alg=VANILLA_LSTM l2t3mb2sic17",
     "sdpa": "--mask=buffer 1x2x9x16:1x1x16x200:1x1x200x7",
     "shuffle": "--group=3 5x12x7",
     "softmax": "5x700",
