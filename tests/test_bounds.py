@@ -25,6 +25,7 @@ from tests.support.compare import (
     sample,
 )
 from tests.support.encodings import grouped_call, packed_call
+from tests.support.gradients import Case, check_against_the_reference
 from tests.support.guarded import check_guarded, guarded, guarded_bytes
 from tests.support.layers import WINOGRAD_LAYERS, Layer
 from tests.support.processes import run_python
@@ -113,6 +114,17 @@ def check_sparse(side, columns, at_end):
     return seen
 
 
+def check_weights_gradient(groups, at_end):
+    seed = 0 if at_end else 3
+    image = Operand((2, 19, 4, 5), placement=Strided((0, 2, 3, 1)), seed=seed)
+    weights = Operand((19, 19 // groups, 3, 3), seed=seed)
+    forward = {"src": image, "weights": weights, "padding": 1, "groups": groups}
+    with guarded(at_end) as seen:
+        case = Case("convolution", forward, image, ["weights"], False, {}, "function")
+        check_against_the_reference(case, [1])
+    return seen
+
+
 def kernels_in_the_source():
     folder = Path(schedule.__file__).parent / ("cpu" if ON_CPU else "gpu")
     text = "".join(path.read_text() for path in folder.glob("*.py"))
@@ -137,6 +149,7 @@ def test_every_kernel_is_reached(configuration, at_end):
     seen = set().union(*(check_guarded(call, configuration, at_end) for call in AWKWARD))
     for side, columns in [("src", 1), ("src", 19), ("src", 149), ("weights", 5)]:
         seen |= check_sparse(side, columns, at_end)
+    seen |= check_weights_gradient(1, at_end) | check_weights_gradient(19, at_end)
     assert configuration.schedules == "general" or seen == kernels_in_the_source()
 
 

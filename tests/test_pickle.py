@@ -103,6 +103,10 @@ def frozen():
     return stored
 
 
+def with_several_results():
+    return pickle.loads(FROZEN.with_name("version_1_records.bin").read_bytes()).values()
+
+
 def array_of(stored):
     return np.array(*stored)
 
@@ -135,8 +139,7 @@ def test_a_primitive_of_the_first_format_gives_its_stored_result(name):
 
 
 def test_a_primitive_with_several_results_gives_those_that_were_stored():
-    entries = pickle.loads(FROZEN.with_name("version_1_records.bin").read_bytes())
-    for stored, keywords, wanted in entries.values():
+    for stored, keywords, wanted in with_several_results():
         assert_only_public(stored)
         got = pickle.loads(stored)(**{key: array_of(each) for key, each in keywords.items()})
         for field, each in wanted.items():
@@ -180,6 +183,7 @@ def test_every_primitive_names_only_what_is_public():
     primitives = [primitive for primitive, _ in originals().values()]
     primitives.append(pf.Quantize(ROWS, "s8", -1))
     primitives += [class_of(name)(**valid_call(name)[0]) for name in [*VISION, "attention"]]
+    primitives += [pickle.loads(stored) for stored, _, _ in with_several_results()]
     classes = {each for each in vars(pf).values() if hasattr(each, "bind")}
     assert set(map(type, primitives)) == classes, "add the new class here"
     assert_only_public(pickle.dumps(primitives, 3))
