@@ -112,7 +112,7 @@ class _Cutter:
         outputs = [self.output(at, each) for at, each in enumerate(self.nodes[-1].args[0])]
         return Program(self.placeholders, self.steps, outputs, self.reasons)
 
-    def output(self, number: int, given: Any) -> Hashable:
+    def output(self, number: int, given: Any) -> Any:
         if not isinstance(given, torch.fx.Node):
             return self.step(functools.partial(_constant, given), [], number)
         return given if given in self.held and given.meta.get(PRIVATE) else self.as_traced(given)
