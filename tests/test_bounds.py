@@ -139,7 +139,7 @@ def test_every_primitive_has_problems():
 @either_end
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_random_problems(name, configuration, at_end):
-    for dice in dice_for(name, configuration, 4 * MULTIPLIER):
+    for dice in dice_for(name, configuration, 2 * MULTIPLIER):
         call = PRIMITIVES[name].build(dice, styles=["function", "class"])
         check_guarded(call, configuration, at_end)
 

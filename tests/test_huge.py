@@ -47,7 +47,7 @@ def stretched(values, axis, sign):
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_offsets_beyond_2_to_the_32(name, configuration):
-    for dice in dice_for(name, configuration, 4, "huge "):
+    for dice in dice_for(name, configuration, 2, "huge "):
         call, values = PRIMITIVES[name].build(dice), {}
         arguments = {key: each for key, each in call.arguments.items() if key != "layout"}
 

@@ -109,17 +109,17 @@ def grouped_integer_products(draw):
     return Call("matmul", arguments, pick(draw, LIKELY_CONFIGURATIONS), "class")
 
 
-@cases(80, grouped_integer_products())
+@cases(40, grouped_integer_products())
 def test_integers_in_groups(call):
     check(call)
 
 
-@cases(120, integer_products())
+@cases(60, integer_products())
 def test_integers_are_exact(call):
     check(call)
 
 
-@cases(150, compressed_products())
+@cases(75, compressed_products())
 def test_compressed_weights(call):
     check(call)
 

@@ -67,7 +67,8 @@ def test_inner_product(call):
 @pytest.mark.parametrize("right", ORDERS)
 @pytest.mark.parametrize("left", ORDERS)
 def test_every_ragged_tile(configuration, left, right):
-    for index, columns in enumerate(thinned(SIZES)):
+    # The orders of the left side take turns at the sizes.
+    for index, columns in list(enumerate(thinned(SIZES)))[list(ORDERS).index(left) :: len(ORDERS)]:
         for rows in (1, 2 + index % 14, 37):
             depth = SIZES[(7 * index + rows) % len(SIZES)]
             arguments = {

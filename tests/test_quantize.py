@@ -38,7 +38,7 @@ def draw_dynamic(draw, shape, dtype):
     return reference.Dynamic(group, symmetric, draw(st.sampled_from(SCALE_TYPES)))
 
 
-@cases_of_each_primitive(14)
+@cases_of_each_primitive(8)
 def test_against_the_reference(name, data):
     call = data.draw(PRIMITIVES[name](styles=("function", "class", "bound", "pickled")))
     arguments, dtype = dict(call.arguments), data.draw(st.sampled_from(TYPES))

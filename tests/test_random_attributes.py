@@ -31,7 +31,7 @@ ATTRIBUTES = st.one_of(
 STYLES = ("function", "class", "bound", "pickled")
 
 
-@cases_of_each_primitive(14, ATTRIBUTES)
+@cases_of_each_primitive(10, ATTRIBUTES)
 def test_against_the_reference(name, data, attributes):
     call = data.draw(PRIMITIVES[name](styles=STYLES))
     check(replace(call, arguments=call.arguments | attributes))

@@ -13,7 +13,7 @@ from primforge.ir.stage import Plan, Write
 from primforge.ops.building import Builder
 from primforge.ops.indexing import Indexed
 from primforge.ops.operation import Operation
-from primforge.ops.resampling import _Line
+from primforge.ops.resampling import Line
 
 LAYOUTS = ["abx", "axb", "aBx8b", "aBx16b"]
 NAN, INF = math.nan, math.inf
@@ -169,7 +169,7 @@ def test_indices_are_exact_where_their_products_pass_64_bits():
 
         def plan(self, parameters, context):
             builder = Builder(context, context.shape("src"))
-            places = _Line.of("linear", "half_pixel", source, result)
+            places = Line.of("linear", "half_pixel", source, result)
             floor, _, _ = places.divided(builder, builder.read("src"))
             return Plan((builder.map(self.name, builder.finish(floor)),), {})
 
