@@ -27,7 +27,7 @@ def output_of(*arguments, **variables):
     return done.stdout
 
 
-def test_two_workers_under_torchrun_follow_one():
+def test_two_workers_under_torchrun_follow_one(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     output = output_of(
@@ -35,7 +35,9 @@ def test_two_workers_under_torchrun_follow_one():
         *("--master-addr", "127.0.0.1", "--master-port", port),
         *(FOLDER / "data_parallel.py", "--check"),
         GLOO_SOCKET_IFNAME="lo",
+        PRIMFORGE_CACHE_DIR=str(tmp_path),
     )
+    assert sum(each.is_file() for each in tmp_path.rglob("*")) > 10, "the backend compiled nothing"
     first, last = re.search(r"2 worker\(s\): the loss went from (\S+) to (\S+)\.", output).groups()
     assert float(last) < float(first) / 2
     assert "differs from one eager worker's" in output

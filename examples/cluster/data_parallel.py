@@ -19,18 +19,19 @@ import primforge.torch  # noqa: F401  An installed primforge is found without th
 BATCH, CLASSES = 48, 10
 
 
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(
-        nn.Conv2d(3, 16, 3, padding=1),
-        nn.ReLU(),
-        nn.MaxPool2d(2),
-        nn.Flatten(),
-        nn.Linear(16 * 8 * 8, 64),
-        nn.LayerNorm(64),
-        nn.GELU(),
-        nn.Linear(64, CLASSES),
-    )
+class Network(nn.Module):
+    """Under DistributedDataParallel, torch.compile would skip a bare nn.Sequential."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.features = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+        self.head = nn.Sequential(
+            nn.Linear(16 * 8 * 8, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, CLASSES)
+        )
+
+    def forward(self, images):
+        return self.head(self.features(images).flatten(1))
 
 
 def losses_of(model, steps, rank=0, workers=1):
@@ -65,7 +66,7 @@ def main():
         max(1, len(os.sched_getaffinity(0)) // int(os.environ["LOCAL_WORLD_SIZE"]))
     )
     distributed.init_process_group("gloo")
-    model = torch.compile(nn.parallel.DistributedDataParallel(network()), backend="primforge")
+    model = torch.compile(nn.parallel.DistributedDataParallel(Network()), backend="primforge")
     losses = losses_of(model, options.steps, rank, workers)
     distributed.all_reduce(losses)
     distributed.destroy_process_group()
@@ -75,7 +76,7 @@ def main():
     print(f"{workers} worker(s): the loss went from {losses[0]:.4f} to {losses[-1]:.4f}.")
     if not options.check:
         return 0
-    error = float((losses - losses_of(network(), options.steps)).abs().max())
+    error = float((losses - losses_of(Network(), options.steps)).abs().max())
     print(f"It differs from one eager worker's by at most {error:.1e}.")
     return int(not error < 1e-3)
 
