@@ -8,7 +8,7 @@ from primforge.bench import reference
 from tests.support.compare import Call, Operand, assert_same, check, check_on_any_threads
 from tests.support.layers import LAYOUTS
 from tests.support.strategies import INTEGERS, cases, thinned
-from tests.support.vision_strategies import lrns, poolings
+from tests.support.vision_strategies import channels_last, lrns, poolings
 
 
 def line(*values, dtype=np.float32):
@@ -93,3 +93,15 @@ def test_lrn_in_place(within_channel):
     src = np.random.default_rng(0).standard_normal((2, 19, 6, 21), np.float32)
     wanted = pf.lrn(src, 5, alpha=1.0, within_channel=within_channel)
     assert_same(pf.lrn(src, 5, alpha=1.0, within_channel=within_channel, out=src), wanted)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "dtype"), [("max", "f32"), ("max", "s8"), ("avg_exclude_padding", "bf16")]
+)
+def test_short_windows_that_share_nothing(algorithm, dtype):
+    image = Operand(
+        (2, 37, 9, 11), dtype, "special" if dtype == "f32" else "varied", channels_last(4)
+    )
+    window = {"kernel": (2, 3), "strides": (4, 3), "dilation": (2, 1), "padding": [0, (-1, 0)]}
+    check(Call("pooling", {"src": image, "algorithm": algorithm, "src_scale": -0.5} | window))
+    check(Call("pooling", {"src": image, "algorithm": algorithm, "kernel": 2}))

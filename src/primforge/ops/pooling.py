@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from primforge.ir.stage import (
     operand,
     reduced,
 )
+from primforge.maths.elementary import maximum
 from primforge.ops import windows
 from primforge.ops.building import Builder, Context, View
 from primforge.ops.maxima import PooledAxis, find_maxima, workspace_type
@@ -32,6 +35,7 @@ ALGORITHMS = ("max", "avg_include_padding", "avg_exclude_padding")
 Parameters = tuple[str, PerAxis, PerAxis, Padding, PerAxis, bool]
 
 _LONG_WINDOW = 256
+_SHORT_WINDOW, _FEWEST_CHANNELS = 9, 32
 
 
 def geometry(parameters: Parameters, rank: int) -> tuple[tuple[int, ...], list[Sliding]]:
@@ -64,10 +68,13 @@ def _taps_within_padding(
     return math.prod(partial, start=builder.scalar(whole, builder.real))
 
 
-def _as_a_reduction(
+def _as_a_fold(
     label: str, algorithm: str, context: Context, kernel: Sequence[int], slides: Sequence[Sliding]
 ) -> Plan | None:
-    """Long windows that stay inside the source are rows of a fold, which sums more accurately."""
+    """Long windows that stay inside the source are rows of a fold, which sums more accurately.
+
+    Short ones that share no element are a map, which reads channels-last memory in its order.
+    """
     source, result = context.shape("src"), context.shape("dst")
     sources = [each for name, each in context.tensors.items() if name.startswith("src")]
     is_inside = all(
@@ -75,9 +82,15 @@ def _as_a_reduction(
         and (count - 1) * each.stride - each.before + each.reach(taps) <= size + min(each.after, 0)
         for each, taps, size, count in zip(slides, kernel, source[2:], result[2:], strict=True)
     )
+    is_a_map = (
+        math.prod(kernel) <= _SHORT_WINDOW
+        and source[1] >= _FEWEST_CHANNELS
+        and all(each.reach(taps) <= each.stride for each, taps in zip(slides, kernel, strict=True))
+        and all(context.tensors[it].layout.dimensions[1][1:3] == (1, ()) for it in ("src", "dst"))
+    )
     if (
         not is_inside
-        or (math.prod(kernel) < _LONG_WINDOW and math.prod(result[2:]) > 1)
+        or (math.prod(kernel) < _LONG_WINDOW and math.prod(result[2:]) > 1 and not is_a_map)
         or any(each.blocks for one in sources for each in one.layout.spread(source).dimensions[2:])
     ):
         return None
@@ -90,6 +103,19 @@ def _as_a_reduction(
         offset = layout.offset - sum(each.before * step for each, step in steps)
         return Layout((*layout.dimensions[:2], *dimensions), offset)
 
+    def at_tap(tap: tuple[int, ...], layout: Layout) -> Layout:
+        one = through_windows(layout).subtensor(
+            (*result, *[1] * len(tap)), (*[0] * len(result), *tap)
+        )
+        return Layout(one.dimensions[: len(result)], one.offset)
+
+    if is_a_map:
+        builder, taps = Builder(context, result), itertools.product(*map(range, kernel))
+        values = [_pooled(builder, functools.partial(at_tap, tap), algorithm) for tap in taps]
+        pooled = functools.reduce(maximum if algorithm == "max" else operator.add, values)
+        if algorithm != "max":
+            pooled /= builder.scalar(len(values), pooled.dtype)
+        return Plan((builder.map(label, builder.finish(pooled)),), {})
     builder = Builder(context, (*result, *kernel))
     value = _pooled(builder, through_windows, algorithm)
     total = reduced(0, value.dtype)
@@ -153,7 +179,7 @@ class Pooling(Operation):
     def _pooling_plan(self, parameters: Parameters, context: Context) -> Plan:
         algorithm, source = parameters[0], context.shape("src")
         kernel, slides = geometry(parameters, len(source) - 2)
-        if plan := _as_a_reduction(self.name, algorithm, context, kernel, slides):
+        if plan := _as_a_fold(self.name, algorithm, context, kernel, slides):
             return plan
         # A window that hangs over the end must not find what negative padding has cut off.
         sizes = [

@@ -270,7 +270,7 @@ class _Fitting:
         else:
             tallest = (registers // vectors - taps) // stride + 1
             # With little to share, short strips read memory more nearly in its order.
-            tallest = min(tallest, 2) if stride > 1 else tallest
+            tallest = min(tallest, 1 if self.is_streamed() else 2) if stride > 1 else tallest
         tallest = min(tallest, 12)
         heights = tuple(each for each in (8, 4, 2, 1) if each < tallest - each // 4)
         return Sliding(taps, stride, (tallest, *heights)) if tallest > 0 else None
@@ -319,16 +319,23 @@ class _Fitting:
         whole = self.sizes.groups * self.columns * self.depth * self.weight_bytes
         return {"prefetch_pace": pace, "last_prefetch": max(0, whole - int(fetched))}
 
-    def ahead(self) -> dict[Hashable, int]:
-        """How many bytes in advance a sliding window asks for its source and its result."""
+    def bytes_moved(self) -> list[int]:
+        """Of the source and of the result."""
         tensors = (
             stored(self.stage, self.stage.maths.left),
             self.stage.accesses[self.planes.names[0]],
         )
-        source, result = (each.dtype.bytes_for(each.layout.span()[1]) for each in tensors)
-        distance = _PREFETCH_BYTES * (
-            source + result > _BEYOND_THE_CACHES and not self.planes.is_staged
-        )
+        return [each.dtype.bytes_for(each.layout.span()[1]) for each in tensors]
+
+    def is_streamed(self) -> bool:
+        return sum(self.bytes_moved()) > _BEYOND_THE_CACHES and not self.planes.is_staged
+
+    def ahead(self) -> dict[Hashable, int]:
+        """How many bytes in advance a sliding window asks for its source and its result."""
+        source, result = self.bytes_moved()
+        # Pooling with a stride then reads in order, which the hardware follows better unaided.
+        in_order = self.stage.windows[-1].stride > 1 and not operand_names(self.stage.maths.right)
+        distance = _PREFETCH_BYTES * (self.is_streamed() and not in_order)
         return {"source_ahead": distance, "result_ahead": distance * (2 * result > source)}
 
     def panels(self, block: Block) -> int:
@@ -340,7 +347,7 @@ class _Fitting:
         shared = self.planes.staged_type.bytes_for(lines * self.planes.reach(block)[-1])
         most = self.cpu.level1_bytes * 3 // 4 // max(shared + self.depth * self.weight_bytes, 1)
         overlaps = lines > math.prod(each.stride for each in self.stage.windows[:-1])
-        is_better = most >= width and overlaps and not self.ahead()["source_ahead"]
+        is_better = most >= width and overlaps and not self.is_streamed()
         return even_block(block.columns, most, width) if is_better else block.columns
 
     def launch(self) -> Launch:
