@@ -91,6 +91,8 @@ def _incoming(diff_dst: object, options: dict[str, Any]) -> dict[str, Any]:
 
 def _by_name(given: object, names: Sequence[str], argument: str) -> object:
     """`out`, `dtype` or `layout`, with what it says of the weights' gradients spelled out."""
+    if argument == "out" and plain_list(given):
+        return named_weights(given)
     if not isinstance(given, Mapping) or "weights" not in (fields := by_field(given, argument)):
         return given
     entry = fields.pop("weights")

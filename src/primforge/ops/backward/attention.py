@@ -14,7 +14,16 @@ from primforge.core.dtypes import BOOLEAN, S32, S64
 from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Dimension, Layout
 from primforge.ir.expr import Expr, constant, lesser, where
-from primforge.ir.stage import Access, Contraction, ContractionMaths, Side, Write, reduced
+from primforge.ir.stage import (
+    Access,
+    Contraction,
+    ContractionMaths,
+    FoldMaths,
+    Reduce,
+    Side,
+    Write,
+    reduced,
+)
 from primforge.maths.elementary import exp_nonpositive
 from primforge.ops import attention
 from primforge.ops.backward import operation
@@ -62,7 +71,12 @@ class _Blocks:
         builder = steps.builder(result.layout.shape)
         products = steps.read(builder, result) * steps.read(builder, self.incoming)
         steps.total(f"{self.label}, levels", builder, (self.levels, products))
-        self.valid_keys = self._valid_keys() if "query" in wanted else self.key
+        is_masked = "mask" in steps.tensors
+        self.finite_key, self.finite_query = self.key, self.query
+        if "query" in wanted and (is_masked or "kv_lengths" in steps.tensors):
+            self.finite_key = spread_over(self._finite("key"), self.key.layout.shape)
+        if "key" in wanted and (is_masked or "kv_lengths" in steps.tensors):
+            self.finite_query = self._finite("query")
 
         rows = _USUAL_SCORES // (math.prod(self.heads) * self.keys) // 64 * 64
         rows = min(max(_FEWEST_QUERIES, 0 if self.causal else rows), self.queries)
@@ -115,15 +129,13 @@ class _Blocks:
         order = (0, *[None] * (len(builder.shape) - 1))
         return attention.length_of(builder, self.keys, lambda it: it.spread(spread).permute(order))
 
-    def _valid_keys(self) -> Access:
-        """Beyond its length a cache may hold anything, and 0 times a NaN would not be 0."""
-        steps, builder = self.steps, self.steps.builder(self.key.layout.shape)
-        if (length := self._length(builder)) is None:
-            return self.key
-        valid = steps.temporary("valid keys", builder.shape)
-        value = where(builder.position(2) < length, steps.read(builder, self.key), 0)
-        steps.map(f"{self.label}, valid keys", builder, steps.write(builder, valid, value))
-        return valid
+    def _finite(self, name: str) -> Access:
+        """Padding may be NaN, which 0 would not cancel. A NaN that counts is in the scores."""
+        steps, builder = self.steps, self.steps.builder(self.steps.shape(name))
+        copy, value = steps.temporary(f"finite {name}", builder.shape), steps.read(builder, name)
+        write = steps.write(builder, copy, where(abs(value) < math.inf, value, 0))
+        steps.map(f"{self.label}, finite {name}", builder, write)
+        return copy
 
     def _product(
         self,
@@ -161,7 +173,8 @@ class _Blocks:
     def _of_rows(self, builder: Builder, first: int, tensor: Access) -> Expr:
         return self.steps.read(builder, _part(tensor, first, builder.shape[2]), _of_results)
 
-    def _weight(self, first: int, builder: Builder, total: Expr) -> Expr:
+    def _score(self, first: int, builder: Builder, total: Expr) -> tuple[Expr, Expr]:
+        """Also whether it counts."""
         score, counts = self._scaled(builder, total), constant(1, BOOLEAN)
         bias = attention.bias_of(builder, functools.partial(self._over_scores, builder, first))
         if bias is not None:
@@ -176,9 +189,34 @@ class _Blocks:
                 last += builder.scalar(self.keys, S64) if length is None else length
                 last -= builder.scalar(self.queries, S64)
             counts &= key <= last.cast(index)
+        return score, counts
+
+    def _weight(self, first: int, builder: Builder, total: Expr) -> Expr:
+        score, counts = self._score(first, builder, total)
         # Rounding may leave a score above what the forward pass found.
         exponent = lesser(0, score - self._of_rows(builder, first, self.logsumexp))
         return where(counts, exp_nonpositive(exponent), 0)
+
+    def _weigh(self, first: int, sides: tuple[Access, Access], spare: Access, kept: Access) -> None:
+        steps, mask = self.steps, self.steps.tensors.get("mask")
+        if mask is None or mask.dtype is BOOLEAN:
+            self._product("weights", sides, kept, functools.partial(self._weight, first))
+            return
+
+        def masked(builder: Builder, total: Expr) -> Expr:
+            score, counts = self._score(first, builder, total)
+            return where(counts, score, -math.inf)
+
+        # Beside a mask of -1e9 over a whole row, a log-sum-exp has lost the logarithm of the sum.
+        self._product("masked scores", sides, spare, masked)
+        builder = steps.builder(kept.layout.shape)
+        x, largest, total = steps.read(builder, spare), *(reduced(at, steps.real) for at in (0, 1))
+        costly = exp_nonpositive(x - largest)
+        passes = (Reduce("max_of_numbers", x, largest),), (Reduce("sum", costly, total),)
+        write = steps.write(builder, kept, where(x == -math.inf, 0, costly * (1 / total)))
+        steps.fold(
+            f"{self.label}, weights", builder, FoldMaths(passes, (write,), costly=costly), [3]
+        )
 
     def _dropped(self, first: int, builder: Builder, value: Expr) -> Expr:
         if DROPOUT[0] not in self.steps.tensors:
@@ -194,7 +232,7 @@ class _Blocks:
         )
         query, incoming = (_part(each, first, rows) for each in (self.query, self.incoming))
         sides = query, _transposed(_part(self.key, 0, keys))
-        self._product("weights", sides, weights, functools.partial(self._weight, first))
+        self._weigh(first, sides, scores, weights)
 
         def through_softmax(builder: Builder, total: Expr) -> Expr:
             weight = steps.read(builder, weights, _of_results)
@@ -207,10 +245,10 @@ class _Blocks:
             sides = incoming, _transposed(_part(self.value, 0, keys))
             self._product("scores", sides, scores, through_softmax)
         if "query" in sums:
-            sides = scores, _part(self.valid_keys, 0, keys)
+            sides = scores, _part(self.finite_key, 0, keys)
             self._product("query", sides, _part(sums["query"], first, rows), self._scaled)
         if "key" in sums:
-            sides = _transposed(scores), query
+            sides = _transposed(scores), _part(self.finite_query, first, rows)
             self._product("key", sides, _part(sums["key"], 0, keys), self._scaled)
         if "mask" in sums:
             rank = len(sums["mask"].layout.shape)

@@ -78,15 +78,17 @@ def _windows_over(steps: Steps, algorithm: str, axis: PooledAxis, places: int) -
 class PoolingBackward(Backward):
     forward = pooling.Pooling()
     fields = ("src",)
-    reuses = ("workspace",)
+    reuses = exact = ("workspace",)
 
     def gradients(self, parameters: pooling.Parameters, steps: Steps, wanted: Wanted) -> None:
         source, incoming = steps.shape("src"), steps.tensors["diff_dst"].layout
         if 0 in source:
             return
         kernel, slides = pooling.geometry(parameters, len(source) - 2)
-        axes, workspace = PooledAxis.each(source, kernel, slides), None
-        if parameters[0] == "max" and not (workspace := steps.tensors.get("saved_workspace")):
+        axes, is_max = PooledAxis.each(source, kernel, slides), parameters[0] == "max"
+        workspace = steps.tensors.get("saved_workspace") if is_max else None
+        last = math.prod(each.met for each in axes.values()) - 1
+        if is_max and not (workspace and workspace.dtype.highest >= last):
             like = steps.tensors["src"].layout
             workspace = steps.temporary("maxima", incoming.shape, workspace_type(kernel), like)
             find_maxima(steps, axes, workspace)

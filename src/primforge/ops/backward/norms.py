@@ -101,6 +101,11 @@ class _ChannelGradients:
         }
 
     def add(self, wanted: Wanted) -> None:
+        if 0 in self.norm.shape:
+            # The statistics of nothing are NaN, and no gradient depends on them.
+            for each in wanted.values():
+                self.steps.zero(self.label, each)
+            return
         self._tabulate()
         source, norm = wanted.get("src"), self.norm
         at_once = not self.is_fixed and norm.members == 1 and norm.suits_one_stage()

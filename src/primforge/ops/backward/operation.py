@@ -41,6 +41,8 @@ class Backward(Operation):
     forward: ClassVar[Operation]
     reuses: ClassVar[tuple[str, ...]] = ()
     """The fields of `saved` that spare it work."""
+    exact: ClassVar[tuple[str, ...]] = ()
+    """Those of `reuses` that hold integers."""
     only_if_asked: ClassVar[tuple[str, ...]] = ()
     """Those of `fields` that `wrt=None` leaves out."""
 
@@ -121,6 +123,7 @@ class Backward(Operation):
         results = {field: tensors[f"dst.{field}"] for field in self.wanted(parameters, tensors)}
         if parameters[2]:
             steps.added.update(each.buffer for each in results.values())
+        self._forget_coarse(steps)
         for name in self.main:
             _dequantize(steps, name)
         self._undo_attributes(parameters[0], steps, context.post_ops)
@@ -135,6 +138,14 @@ class Backward(Operation):
             if wanted[field] is not result:
                 store_gradient(steps, context, field, wanted[field])
         return steps.plan()
+
+    def _forget_coarse(self, steps: Steps) -> None:
+        """What was saved in integers or in 8 bits has lost too much, so it is computed again."""
+        if all(name in steps.tensors for name in self.main):
+            for field in {"dst", *self.reuses}.difference(self.exact):
+                saved = steps.tensors.get(SAVED + field)
+                if saved and not (saved.dtype.is_float and saved.dtype.bits > 8):
+                    del steps.tensors[SAVED + field]
 
     def forward_inputs(self, steps: Steps) -> dict[str, Access]:
         names = (*self.forward.inputs, *(() if self.forward.drops_its_result else DROPOUT))

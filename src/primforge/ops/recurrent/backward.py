@@ -89,6 +89,7 @@ class RnnBackward(Backward):
         settings, steps, tensors = Settings(*parameters[0][:-1]), _Steps(context), context.tensors
         results = {name: tensors[f"dst.{name}"] for name in self.wanted(parameters, tensors)}
         steps.added.update(each.buffer for each in results.values() if parameters[2])
+        self._forget_coarse(steps)
         if "diff_dst" in tensors:
             self._undo_attributes(parameters[0], steps, context.post_ops)
         inputs = {name: each for name, each in steps.tensors.items() if not name.startswith("dst")}

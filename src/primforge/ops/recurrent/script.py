@@ -105,7 +105,7 @@ class Script:
     def temporary(self, name: str, shape: Sequence[int], dtype: DType | None = None) -> Values:
         """Those of one name share their memory. Rows are aligned, and in different cache sets."""
         dtype, line = dtype or self.real, -(-shape[-1] // _LINE) * _LINE
-        line += _LINE * (dtype.bytes_for(line) % _ALIASING_BYTES == 0)
+        line += _LINE * (line > 0 and dtype.bytes_for(line) % _ALIASING_BYTES == 0)
         whole, name = Layout.row_major([*shape[:-1], line]), f"rnn {name}"
         size = dtype.bytes_for(whole.span()[1])
         self.temporaries[name] = max(self.temporaries.get(name, 0), size)

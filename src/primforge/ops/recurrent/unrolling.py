@@ -83,7 +83,7 @@ class Unrolling(Network):
         width, projects = len(cell.gates) * size, "projection" in track.weights
 
         def over_time(name: str, width: int) -> Values:
-            return self.temporary(name, (self.steps * bool(width), self.batch, width))
+            return self.temporary(name, (self.steps, self.batch, width))
 
         def carried(name: str, width: int) -> Values:
             given, shape = self.state_of(f"diff_{name}", track), (self.batch, width)

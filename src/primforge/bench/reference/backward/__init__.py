@@ -1,7 +1,8 @@
 """The backward passes, from their textbook formulas.
 
 A function takes the arguments of `primforge.<name>_backward`, and returns an `Expected` for each
-gradient by its input's name. What `saved` holds is taken as exact, as any other input is.
+gradient by its input's name. What `saved` holds is taken as exact, as any other input is, but
+integers and 8-bit floats are used only where there is no source.
 """
 
 from primforge.bench.reference.backward.attention import attention

@@ -142,7 +142,9 @@ def backward_of(
             deciding = [name for name in types if name not in _MINOR or wrt is None or name in wrt]
             work = F64 if F64 in (type_of(diff_dst), *map(types.get, deciding)) else F32
             kept = {
-                name: Estimate.of(each, work).as_float() for name, each in (saved or {}).items()
+                name: Estimate.of(each, work).as_float()
+                for name, each in (saved or {}).items()
+                if inputs[0] not in stored or (type_of(each).is_float and type_of(each).bits > 8)
             }
             gradient = Estimate.of(diff_dst, work).as_float()
             if dst_scale is not None:
