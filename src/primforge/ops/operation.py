@@ -37,7 +37,7 @@ def _check_random(name: str, tensor: Outline) -> None:
 
 
 def leading(results: Mapping[str, Result]) -> Result:
-    """"dst", or else the first gradient."""
+    """That of "dst", or else the first gradient."""
     return results["dst"] if "dst" in results else next(iter(results.values()))
 
 
