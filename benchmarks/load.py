@@ -58,7 +58,24 @@ def _calls(x: np.ndarray) -> dict[str, tuple[Any, list[Any]]]:
     entries = np.arange(20 * len(x))
     indices = entries * 7 % _WIDTH, np.arange(len(x) + 1) * 20
     sparse = scipy.sparse.csr_array((np.ones(entries.size, np.float32), *indices), x.shape)
+    ends = np.arange(1, 5, dtype=np.int32) * (len(x) // 4)
+    grouped = pf.Tensor(pf.Desc.grouped(x.shape, "f32", 4), (x, ends))
+    packed = pf.Desc.packed(w.shape, "s8")
+    pixels, heads = x.reshape(-1, 32, 16, 16), x.reshape(-1, 8, 16, 64)
+    images, filters = pf.Desc.of(pixels), np.ones((32, 32, 3, 3), np.float32)
     return {
+        "grouped_matmul": (lambda: pf.Matmul(grouped.desc, np.stack([w] * 4)), [grouped]),
+        "packed_matmul": (lambda: pf.Matmul(rows, pf.reorder(np.int8(w), layout=packed)), [x]),
+        "attention": (lambda: pf.Attention(*[pf.Desc.of(heads)] * 3), [heads] * 3),
+        "convolution": (lambda: pf.Convolution(images, filters, padding=1), [pixels]),
+        "deconvolution": (lambda: pf.Deconvolution(images, filters, padding=1), [pixels]),
+        "pooling": (lambda: pf.Pooling(images, "max", 3, strides=2), [pixels]),
+        "resampling": (lambda: pf.Resampling(images, "linear", 12), [pixels]),
+        "batch_norm": (lambda: pf.BatchNorm(images), [pixels]),
+        "group_norm": (lambda: pf.GroupNorm(images, 4), [pixels]),
+        "lrn": (lambda: pf.Lrn(images, 5), [pixels]),
+        "shuffle": (lambda: pf.Shuffle(images, 4), [pixels]),
+        "prelu": (lambda: pf.Prelu(rows, w[0]), [x]),
         "reorder": (lambda: pf.Reorder(rows, layout="ba"), [x]),
         "matmul": (lambda: pf.Matmul(rows, w), [x]),
         "inner_product": (lambda: pf.InnerProduct(rows, w), [x]),

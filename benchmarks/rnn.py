@@ -11,25 +11,15 @@ import argparse
 import itertools
 import statistics
 import sys
-import time
 
 import torch
 
 import primforge as pf
+from attention import seconds
 
 GOAL = 1.0
 CELLS = {"lstm": (torch.nn.LSTM, "lstm"), "gru": (torch.nn.GRU, "lbr_gru")}
 TYPES = {"f32": (torch.float32, 1e-4), "bf16": (torch.bfloat16, 5e-2)}
-
-
-def seconds(call):
-    time.sleep(0.03)  # Let the other side's threads stop spinning.
-    times, end = [], time.perf_counter() + 0.05
-    while len(times) < 2 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def sides(options, hidden, batch):

@@ -3,6 +3,7 @@
 With PRIMFORGE_TEST_ENGINE=opencl, run this file under Oclgrind, which reports such bytes and races.
 """
 
+import importlib
 import os
 import re
 import sys
@@ -28,7 +29,7 @@ from tests.support.encodings import grouped_call, packed_call
 from tests.support.gradients import Case, check_against_the_reference
 from tests.support.guarded import check_guarded, guarded, guarded_bytes
 from tests.support.layers import WINOGRAD_LAYERS, Layer
-from tests.support.processes import run_python
+from tests.support.processes import CHECKOUT, run_python
 from tests.support.strategies import MULTIPLIER
 
 ON_CPU = ENGINE == "cpu"
@@ -134,6 +135,12 @@ def kernels_in_the_source():
 
 def test_every_primitive_has_problems():
     assert set(PRIMITIVES) == {operation.name for operation in OPERATIONS.values()}
+
+
+def test_the_soak_can_scale_every_operation(monkeypatch):
+    monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
+    calls = importlib.import_module("load")._calls(np.ones((16, 512), np.float32))
+    assert set(calls) == set(OPERATIONS)
 
 
 @either_end
