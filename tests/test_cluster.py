@@ -14,6 +14,16 @@ from tests.support.processes import CHECKOUT, PATIENCE_SECONDS
 pytest.importorskip("torch")
 FOLDER = CHECKOUT / "examples" / "cluster"
 
+# Gloo's threads hang a worker at its exit only now and then, but they are left over every time.
+LEAVING_NO_THREADS = """
+import pathlib, runpy, sys
+sys.argv.pop(0)
+status = runpy.run_path(sys.argv[0])["main"]()
+names = [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+assert not any("gloo" in name for name in names), names
+sys.exit(status)
+"""
+
 
 def output_of(*arguments, **variables):
     done = subprocess.run(
@@ -33,6 +43,7 @@ def test_two_workers_under_torchrun_follow_one(tmp_path):
     output = output_of(
         *("-m", "torch.distributed.run", "--nproc-per-node", 2),
         *("--master-addr", "127.0.0.1", "--master-port", port),
+        *("--no-python", sys.executable, "-c", LEAVING_NO_THREADS),
         *(FOLDER / "data_parallel.py", "--check"),
         GLOO_SOCKET_IFNAME="lo",
         PRIMFORGE_CACHE_DIR=str(tmp_path),

@@ -8,6 +8,7 @@ trains again, alone and without compiling, and compares the two.
 """
 
 import argparse
+import gc
 import os
 import sys
 
@@ -69,6 +70,10 @@ def main():
     model = torch.compile(nn.parallel.DistributedDataParallel(Network()), backend="primforge")
     losses = losses_of(model, options.steps, rank, workers)
     distributed.all_reduce(losses)
+    # A model that outlives the group ends Gloo's threads while it holds the GIL, and one that is
+    # still freeing a tensor needs the GIL: the worker then hangs or aborts as it exits.
+    del model
+    gc.collect()
     distributed.destroy_process_group()
     if rank:
         return 0
