@@ -14,14 +14,20 @@ from tests.support.processes import CHECKOUT, PATIENCE_SECONDS
 pytest.importorskip("torch")
 FOLDER = CHECKOUT / "examples" / "cluster"
 
-# Gloo's threads hang a worker at its exit only now and then, but they are left over every time.
+# Threads of Gloo's that outlive the group hang a worker only now and then, so look for them.
 LEAVING_NO_THREADS = """
-import pathlib, runpy, sys
+import os, pathlib, runpy, sys
+from torch import distributed
+
+def destroy_and_look(destroy=distributed.destroy_process_group):
+    destroy()
+    if any("gloo" in each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")):
+        print("Gloo's threads outlive the group.", flush=True)
+        os._exit(1)
+
+distributed.destroy_process_group = destroy_and_look
 sys.argv.pop(0)
-status = runpy.run_path(sys.argv[0])["main"]()
-names = [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
-assert not any("gloo" in name for name in names), names
-sys.exit(status)
+runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
