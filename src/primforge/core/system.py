@@ -25,6 +25,7 @@ IS_LINUX = sys.platform == "linux"
 # The entry of the auxiliary vector (AT_HWCAP or AT_HWCAP2), and the bit in it.
 _ARM_FEATURE_BITS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 _MADV_HUGEPAGE = 14
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -133,6 +134,12 @@ def arm_features() -> set[str]:
     read.restype = ctypes.c_ulong
     found = (name for name, (word, bit) in _ARM_FEATURE_BITS.items() if read(word) >> bit & 1)
     return {"neon", *found}
+
+
+def permits_tiles() -> bool:
+    """Ask for AMX's registers, for the whole process. Signal stacks must then hold them too."""
+    request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return IS_LINUX and _c_library().syscall(*request) == 0
 
 
 def yield_function() -> int:

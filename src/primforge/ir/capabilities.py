@@ -17,6 +17,8 @@ class DotProduct(NamedTuple):
     """It takes the right side first."""
     accumulates: bool = True
     """Otherwise an addition follows, and the products need a register."""
+    on_matrix_unit: str = ""
+    """The instruction that does the same for whole tiles, if there is one."""
 
     @property
     def steps(self) -> int:

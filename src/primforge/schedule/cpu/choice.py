@@ -105,7 +105,8 @@ class _Chooser:
         elif not self.general_only and (sums := as_sum_over_pixels(product)):
             self.gradient(sums)
         else:
-            self.ask(_TUNED_PRODUCTS, contractions.general_product, product)
+            tuned = contractions.matrix_unit_product, *_TUNED_PRODUCTS
+            self.ask(tuned, contractions.general_product, product)
 
     def attention(self, stage: Attention) -> None:
         declined = _SWITCHED_OFF if self.general_only else decoding.declined(stage)

@@ -16,7 +16,7 @@ from primforge.ir.expr import Expr
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import operand_names
 from primforge.schedule.blocks import ceiling, even_block, round_up
-from primforge.schedule.cpu import integer_runs, outer_product, sweeps
+from primforge.schedule.cpu import integer_runs, matrix_product, matrix_unit, outer_product, sweeps
 from primforge.schedule.cpu.costs import product_nanoseconds, vector_widths
 from primforge.schedule.cpu.narrowing import narrowed
 from primforge.schedule.cpu.panels import Panels, panels_of, tile_height, tile_vectors
@@ -34,6 +34,7 @@ _STREAMING_DISTANCE = 8192
 _IN_PANELS = ("packed", "decoded", "staged from panels")
 _SHORT_EPILOGUE = 8
 _FEW_ROWS = 3
+_FEWEST_PRODUCTS_FOR_A_MATRIX_UNIT = 1 << 16
 
 
 def _is_plain(product: Product, side: Expr) -> bool:
@@ -96,6 +97,7 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
     if (
         strips <= 2
         and by_rows
+        and not recipe.on_matrix_unit
         and not panels_of(product, cpu)
         and not _fits_first_cache(product, cpu)
     ):
@@ -106,7 +108,10 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
 
     chunk = even_block(depth, cpu.level1_bytes // (8 * size), 16)
     in_place = recipe.right in ("packed", "decoded", "in place")
-    if strips == 1 and recipe.right in ("packed", "decoded"):
+    if product.dot and recipe.on_matrix_unit:
+        step = matrix_unit.LINE_BYTES // size
+        chunk = even_block(depth, matrix_unit.longest_chunk(product.dot, cpu), step)
+    elif strips == 1 and recipe.right in ("packed", "decoded"):
         chunk = depth
     block = max(unit, cpu.level2_bytes // 4 // (min(chunk, depth) * size) // unit * unit)
     block = min(block, round_up(512, unit))
@@ -228,6 +233,29 @@ def _recipe(
     )  # fmt: skip
 
 
+def _for_a_matrix_unit(recipe: OuterRecipe, product: Product, cpu: Capabilities) -> OuterRecipe:
+    assert product.dot is not None
+    strips, left = ceiling(product.rows.extent, matrix_unit.HEIGHT), recipe.left
+    line = product.dot.left.bytes_for(
+        product.rows.distance(product.main_operand(product.maths.left))
+    )
+    # Rows so far apart share half of the first cache's sets, or fewer.
+    if left == "in place" and line % 2048 == 0 and product.columns.extent > 4 * matrix_unit.HEIGHT:
+        left = "staged"
+    turn = _right_bytes(
+        product, matrix_unit.LINES * product.dot.steps * 2 * cpu.lanes(product.dot.total)
+    )
+    return recipe._replace(
+        heights=(matrix_unit.HEIGHT,),
+        left=left,
+        prefetches=ceiling(turn, CACHE_LINE * min(strips, 4))
+        if recipe.prefetches and strips > 1
+        else 0,
+        is_lone=False,
+        on_matrix_unit=True,
+    )
+
+
 def _right_bytes(product: Product, elements: int) -> int:
     name = product.names[product.main_operand(product.maths.right)]
     return product.stage.accesses[name].dtype.bytes_for(elements)
@@ -261,10 +289,21 @@ def _scratch(
     }, sum(sizes.values())
 
 
-def _launch(name: str, product: Product, cpu: Capabilities, right: Source | None = None) -> Launch:
+def _launch(
+    name: str,
+    product: Product,
+    cpu: Capabilities,
+    right: Source | None = None,
+    on_matrix_unit: bool = False,
+) -> Launch:
     rows, columns, depth = (axis.extent for axis in product.axes[-3:])
     description = describe_product(product)
     recipe, arguments = _recipe(product, description.patterns, right, cpu), description.arguments
+    generate = (integer_runs if right == "decoded" and product.dot else outer_product).generate
+    instruction = product.dot and product.dot.instruction
+    if product.dot and on_matrix_unit:
+        recipe, generate = _for_a_matrix_unit(recipe, product, cpu), matrix_product.generate
+        instruction = product.dot.on_matrix_unit
     height, width = recipe.heights[0], recipe.vectors * cpu.lanes(product.maths.total.dtype)
     strips = ceiling(rows, height)
     blocks = _blocks(product, recipe, strips, cpu)
@@ -288,10 +327,10 @@ def _launch(name: str, product: Product, cpu: Capabilities, right: Source | None
     return Launch(
         name,
         f"{product.matrices} x ({rows} x {depth} by {depth} x {columns}), "
-        f"tiles of {height} x {width}{f' by {product.dot.instruction}' if product.dot else ''}, "
+        f"tiles of {height} x {width}{f' by {instruction}' if instruction else ''}, "
         f"blocks of {min(blocks.chunk, depth)} x {blocks.block}, "
         f"left side {recipe.left}, right side {recipe.right}",
-        (integer_runs if right == "decoded" and product.dot else outer_product).generate,
+        generate,
         recipe,
         arguments,
         grid(arguments, [*batch, ceiling(columns, blocks.group), ceiling(strips, blocks.strips)]),
@@ -309,6 +348,27 @@ def _takes_panels_as_they_are(product: Product, panels: Panels) -> bool:
     stored = product.stage.accesses[name].dtype
     is_widened = dot.right.is_integer and stored.is_integer and stored.bits == 8
     return panels.word == dot.steps and not factors and (stored is dot.right or is_widened)
+
+
+def matrix_unit_product(product: Product, cpu: Capabilities) -> Launch | Declined:
+    """It takes the panels of `packed_product`, or stages the right side as any other does."""
+    if not any(each.on_matrix_unit for each in cpu.dot_products):
+        return Declined("the instruction set has no matrix unit")
+    product = narrowed(_oriented(product, cpu), cpu)
+    if not (product.dot and product.dot.on_matrix_unit):
+        return Declined("the matrix unit does not take these types")
+    rows, columns, depth = (axis.extent for axis in product.axes[-3:])
+    panels = panels_of(product, cpu)
+    is_packed = panels is not None and _takes_panels_as_they_are(product, panels)
+    if rows <= (_FEW_ROWS if is_packed else _MOST_ROWS_TO_DECODE_FOR):
+        return Declined("so few rows wait for the right side, and not for their products")
+    if (
+        columns < matrix_unit.LINES
+        or product.dot.left.bytes_for(depth) < matrix_unit.LINE_BYTES
+        or rows * columns * depth < _FEWEST_PRODUCTS_FOR_A_MATRIX_UNIT
+    ):
+        return Declined("the matrices are too small for the matrix unit")
+    return _launch("matrix_unit_product", product, cpu, "packed" if is_packed else None, True)
 
 
 def packed_product(product: Product, cpu: Capabilities) -> Launch | Declined:

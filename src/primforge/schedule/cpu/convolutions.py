@@ -16,7 +16,7 @@ from primforge.ir.expr import Expr, constant
 from primforge.ir.launch import Launch, Schedule
 from primforge.ir.stage import Fold, WindowProduct, operand_names, reduced
 from primforge.schedule.blocks import ceiling, even_block, round_up
-from primforge.schedule.cpu import lane_wise, narrowing, window_product
+from primforge.schedule.cpu import lane_wise, matrix_unit, matrix_windows, narrowing, window_product
 from primforge.schedule.cpu.costs import BYTES_PER_NANOSECOND, VECTOR_OPERATIONS_PER_NANOSECOND
 from primforge.schedule.cpu.narrowing import COLUMN_SUM, ROW_SUM
 from primforge.schedule.cpu.panels import tile_height
@@ -226,10 +226,25 @@ class _Fitting:
         self.weight_bytes = stored(self.stage, right).dtype.bits // 8 if operand_names(right) else 1
         self.longest = min(cpu.level2_bytes // 4 // (self.tiling.width * self.weight_bytes), 8192)
         """The depth of a panel that stays in the second cache."""
+        self.on_matrix_unit = self.suits_a_matrix_unit()
+        if dot and self.on_matrix_unit:
+            self.longest = matrix_unit.longest_chunk(dot, cpu)
         # Whole taps keep the runs long.
         unit = self.padded if 0 < self.padded <= self.longest else max(16, 2 * self.steps)
+        if self.on_matrix_unit and self.padded > self.longest:
+            unit = matrix_unit.LINES * self.steps
         self.chunk = (
             self.depth if self.by_lane else even_block(self.depth, self.longest * 5 // 4, unit)
+        )
+
+    def suits_a_matrix_unit(self) -> bool:
+        dot = self.narrow.dot
+        return (
+            dot is not None
+            and bool(dot.on_matrix_unit)
+            and (self.by_lane, self.tiling.spread, self.weights.has_panels) == (False, 1, True)
+            and self.narrow.right_zero is None
+            and min(self.padded // dot.steps, self.columns, self.sizes.pixels) >= matrix_unit.LINES
         )
 
     def recipe(self, blocks: BlockRecipe) -> WindowRecipe:
@@ -251,11 +266,12 @@ class _Fitting:
         has_panels = self.weights.has_panels
         is_large = self.depth * self.columns * self.weight_bytes > cpu.level2_bytes // 2
         return recipe._replace(
+            height=matrix_unit.HEIGHT if self.on_matrix_unit else height,
             unroll=2 if is_fused and has_panels and self.padded % (2 * self.steps) == 0 else 1,
             right_zero=self.narrow.right_zero,
             has_panels=has_panels,
             has_chunks=self.chunk < self.depth,
-            prefetches=is_large and has_panels and not stage.flipped,
+            prefetches=is_large and has_panels and not (stage.flipped or self.on_matrix_unit),
             spread=spread,
         )
 
@@ -289,14 +305,27 @@ class _Fitting:
             and arguments["weights_tap", len(self.taps) - 1] == self.padded * self.weights.line
         )
 
+    def runs(self) -> int:
+        """The most that a pixel has."""
+        return math.prod(self.taps[:-1] if self.by_lane or self.joins_taps() else self.taps)
+
+    def gathered_line(self) -> int:
+        """For a matrix unit: an odd number of cache lines, with each run in whole ones."""
+        runs = min(self.runs(), self.chunk // self.padded + 2)
+        return (ceiling(self.chunk * self.weight_bytes, CACHE_LINE) + runs | 1) * CACHE_LINE
+
     def areas(self, recipe: WindowRecipe, block: Block, panels: int) -> dict[str, int]:
         """In bytes. `panels` are the columns that a strip passes over."""
-        runs = math.prod(self.taps[:-1] if self.by_lane or self.joins_taps() else self.taps)
         tallest = max(recipe.height, recipe.sliding.heights[0] if recipe.sliding else 0)
         waiting = block.pixels if recipe.has_chunks else tallest
+        for_the_unit = {}
+        if self.on_matrix_unit:
+            for_the_unit["gathered"] = recipe.height * self.gathered_line()
+            for_the_unit["products"] = self.summed.bytes_for(recipe.height * panels)
         return {
+            **for_the_unit,
             **dict.fromkeys(("offsets", "indices"), S64.bytes_for(block.pixels + TABLE_MARGIN)),
-            "runs": S64.bytes_for(RUN_WORDS * runs),
+            "runs": S64.bytes_for(RUN_WORDS * self.runs()),
             "column_sums": S32.bytes_for(panels),
             "zero_points": S32.bytes_for(block.columns),
             "row_sums": S32.bytes_for(recipe.height),
@@ -341,6 +370,8 @@ class _Fitting:
     def panels(self, block: Block) -> int:
         """The columns that a strip passes over, before the next strip has its turn."""
         width, lines = self.tiling.width, math.prod(self.taps[:-1])
+        if self.on_matrix_unit:  # A strip's sums wait in the first cache.
+            return even_block(block.columns, 4 * matrix_unit.HEIGHT, width)
         if not self.by_lane:
             return even_block(block.columns, self.longest * width // max(self.depth, 1), width)
         # What neighbouring lines of the result share should stay in the first cache.
@@ -369,8 +400,14 @@ class _Fitting:
             **self.ahead(),
         }
         arguments |= {"block": panels, "chunk": self.chunk, "joins_taps": self.joins_taps()}
+        generate = (lane_wise if self.by_lane else window_product).generate
+        instruction = dot and dot.instruction
+        if dot and self.on_matrix_unit:
+            generate, instruction = matrix_windows.generate, dot.on_matrix_unit
+            arguments["gathered_line"] = self.gathered_line()
+        by = f" by {instruction}" if instruction else ""
         detail = (
-            f"tiles of {recipe.height} x {width}{f' by {dot.instruction}' if dot else ''}, blocks "
+            f"tiles of {recipe.height} x {width}{by}, blocks "
             f"of {(block.images, *block.spatial)} pixels x {block.columns}, "
             f"source {'staged' if planes.is_staged else 'in place'}, "
             f"result {'from a plane of sums' if blocks.finishing else 'written directly'}"
@@ -378,7 +415,7 @@ class _Fitting:
         return Launch(
             "lane_wise_window" if self.by_lane else "window_product",
             detail,
-            (lane_wise if self.by_lane else window_product).generate,
+            generate,
             recipe,
             arguments,
             tasks,

@@ -82,25 +82,33 @@ class OuterProduct(Workspace):
         if self.sums_columns and not recipe.is_lone:
             with kernel.loop(*block[1:], self.width, never_empty=True) as column:
                 self.multiply_tile([], column, ragged, None)
-        last = self.chunk.stop == kernel.argument(("extent", self.depth_axis))
         with kernel.loop(first_strip, stop_strip, never_empty=True) as strip:
             top, bottom = kernel.let(self.top(strip)), kernel.let(self.top(strip + 1))
-            for height in recipe.heights:
-                with (
-                    kernel.when(bottom - top == height),
-                    kernel.loop(*block[1:], self.width, never_empty=True) as column,
-                ):
-                    if self.sums_columns and recipe.is_lone and not self.takes_ones(height):
-                        self.multiply_tile([], column, ragged, None)
-                    lefts = [self.left_row(top + row) for row in range(height)]
-                    if recipe.right == "decoded":
-                        totals = self.decode_and_multiply(lefts, top, column, strip - first_strip)
-                    else:
-                        totals = self.multiply_tile(lefts, column, ragged, strip - first_strip)
-                    self.deliver(totals, top, column, last & (column < ragged))
-            pending = block._replace(first=ragged) if recipe.finishes_in_registers else block
-            with kernel.when(last & (pending.first < pending.stop)):
-                self.finish(Range(self.row_axis, top, bottom), pending)
+            self.multiply_strip(Range(self.row_axis, top, bottom), strip - first_strip, ragged)
+
+    def is_last_chunk(self) -> Expr:
+        return self.chunk.stop == self.kernel.argument(("extent", self.depth_axis))
+
+    def multiply_strip(self, rows: Range, number: Expr, ragged: Expr) -> None:
+        """`number` counts the task's strips."""
+        kernel, recipe, block, top = self.kernel, self.recipe, self.block, rows.first
+        last = self.is_last_chunk()
+        for height in recipe.heights:
+            with (
+                kernel.when(rows.stop - top == height),
+                kernel.loop(*block[1:], self.width, never_empty=True) as column,
+            ):
+                if self.sums_columns and recipe.is_lone and not self.takes_ones(height):
+                    self.multiply_tile([], column, ragged, None)
+                lefts = [self.left_row(top + row) for row in range(height)]
+                if recipe.right == "decoded":
+                    totals = self.decode_and_multiply(lefts, top, column, number)
+                else:
+                    totals = self.multiply_tile(lefts, column, ragged, number)
+                self.deliver(totals, top, column, last & (column < ragged))
+        pending = block._replace(first=ragged) if recipe.finishes_in_registers else block
+        with kernel.when(last & (pending.first < pending.stop)):
+            self.finish(rows, pending)
 
     def takes_ones(self, height: int) -> bool:
         """Whether a tile sums its columns as it goes, which spares a pass over the panel."""

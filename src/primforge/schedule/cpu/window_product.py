@@ -21,7 +21,7 @@ from primforge.schedule.cpu.window_strips import RIGHT_ZERO, Strips, Tap, Window
 from primforge.schedule.multiply import Tile
 
 
-class _Generator(Strips):
+class WindowProducts(Strips):
     def __init__(self, recipe: WindowRecipe, cpu: Capabilities) -> None:
         super().__init__("window_product", recipe, cpu)
         self.steps = (self.dot.steps if self.dot else 1) * recipe.spread
@@ -125,4 +125,4 @@ class _Generator(Strips):
 
 
 def generate(recipe: WindowRecipe, cpu: Capabilities) -> Kernel:
-    return _Generator(recipe, cpu).generate()
+    return WindowProducts(recipe, cpu).generate()

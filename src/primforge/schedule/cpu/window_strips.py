@@ -144,13 +144,17 @@ class Strips(Blocks):
                 kernel.let(before + top),
                 lambda row: kernel.load(self.area("indices", top + row, S64), S64),
             )
-            if ROW_SUM in self.needs:
-                self.sum_rows(top, rows)
-            for count in range(tallest, 0, -1):
-                with kernel.when(rows == count):
-                    starts = [self.row_start(top + row) for row in range(count)]
-                    self.pass_over_block(strip, functools.partial(self.multiply, starts))
-            self.finish_strip(strip)
+            self.multiply_strip(strip, top)
+
+    def multiply_strip(self, strip: Strip, top: Expr) -> None:
+        """`top` is where its pixels are listed."""
+        if ROW_SUM in self.needs:
+            self.sum_rows(top, strip.rows)
+        for count in range(self.recipe.height, 0, -1):
+            with self.kernel.when(strip.rows == count):
+                starts = [self.row_start(top + row) for row in range(count)]
+                self.pass_over_block(strip, functools.partial(self.multiply, starts))
+        self.finish_strip(strip)
 
     def source_step(self, number: int) -> Expr:
         """From one tap to the next that meets the source."""

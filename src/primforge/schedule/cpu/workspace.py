@@ -46,6 +46,7 @@ class OuterRecipe(NamedTuple):
     """Of the right side's panels."""
     is_lone: bool = False
     """A task has one strip, with room for a further row."""
+    on_matrix_unit: bool = False
 
 
 class Workspace:

@@ -53,12 +53,22 @@ _DOT_PRODUCTS = {
     ("bfdot", 4): "aarch64.neon.bfdot.v4f32.v8bf16",
 }
 _BYTE_SHUFFLES = {"x86_64": "x86.ssse3.pshuf.b.128", "aarch64": "aarch64.neon.tbl1.v16i8"}
-# Functions that the runner calls and that are one instruction: its text and its constraints.
+# Functions that generated code calls and that are one instruction: its text and its constraints.
 _INLINE_ASSEMBLY = {
     "x86_64": {
         "pause": ("pause", "~{memory}"),
         "save_float_mode": ("stmxcsr ($0)", "r,~{memory}"),
         "load_float_mode": ("ldmxcsr ($0)", "r,~{memory}"),
+        "configure_tiles": ("ldtilecfg ($0)", "r,~{memory}"),
+        "release_tiles": ("tilerelease", ""),
+        "zero_tile": ("tilezero %tmm${0:c}", "n"),
+        "load_tile": ("tileloadd ($1,$2), %tmm${0:c}", "n,r,r,~{memory}"),
+        "stream_tile": ("tileloaddt1 ($1,$2), %tmm${0:c}", "n,r,r,~{memory}"),
+        "store_tile": ("tilestored %tmm${0:c}, ($1,$2)", "n,r,r,~{memory}"),
+        **{
+            name: (name + " %tmm${2:c}, %tmm${1:c}, %tmm${0:c}", "n,n,n")
+            for name in ("tdpbusd", "tdpbsud", "tdpbf16ps")
+        },
     },
     "aarch64": {
         "pause": ("isb", "~{memory}"),

@@ -35,6 +35,7 @@ _EVERY_WIDTH = (8, 16, 32, 64)
 # The byte form of this saturates, so bytes are widened first: it is slower, and exact.
 _WIDENED = (DotProduct("pmaddwd", S16, S16, S32, accumulates=False),)
 _VNNI = DotProduct("vpdpbusd", U8, S8, S32), DotProduct("vpdpbusd", S8, U8, S32, exchanged=True)
+_BFLOAT = DotProduct("vdpbf16ps", BF16, BF16, F32)
 _ARM_DOT = DotProduct("sdot", S8, S8, S32), DotProduct("udot", U8, U8, S32)
 _ARM_MIXED = DotProduct("usdot", U8, S8, S32), DotProduct("usdot", S8, U8, S32, exchanged=True)
 
@@ -56,15 +57,26 @@ def _row(
     )
 
 
+# It has run only under emulation, so it is used only where a ceiling names it.
+_AMX = _row(
+    "AVX512_CORE_AMX AVX512_CORE_AMX_FP16 AVX10_1_512_AMX AVX10_1_512_AMX_FP16 AVX10_2_AMX_2 "
+    "AVX10_2_512_AMX_2",
+    (*_AVX512, "avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16"),
+    _ZMM,
+    _VNNI[0]._replace(on_matrix_unit="tdpbusd"),
+    _VNNI[1]._replace(on_matrix_unit="tdpbsud"),
+    _BFLOAT._replace(on_matrix_unit="tdpbf16ps"),
+)
+
 # Within an architecture, the best comes first.
 INSTRUCTION_SETS = (
+    _AMX,
     _row(
-        "AVX512_CORE_BF16 AVX512_CORE_FP16 AVX512_CORE_AMX AVX512_CORE_AMX_FP16 AVX10_1_512 "
-        "AVX10_1_512_AMX AVX10_1_512_AMX_FP16 AVX10_2 AVX10_2_512 AVX10_2_AMX_2 AVX10_2_512_AMX_2",
+        "AVX512_CORE_BF16 AVX512_CORE_FP16 AVX10_1_512 AVX10_2 AVX10_2_512",
         (*_AVX512, "avx512vnni", "avx512bf16"),
         _ZMM,
         *_VNNI,
-        DotProduct("vdpbf16ps", BF16, BF16, F32),
+        _BFLOAT,
     ),
     _row("AVX512_CORE_VNNI", (*_AVX512, "avx512vnni"), _ZMM, *_VNNI),
     _row("AVX512_CORE", _AVX512, _ZMM, *_WIDENED),
@@ -84,20 +96,31 @@ INSTRUCTION_SETS = (
 )
 
 
+def _features() -> set[str]:
+    if system.architecture() != "x86_64":
+        return system.arm_features()
+    from llvmlite import binding
+
+    return {name for name, has in binding.get_host_cpu_features().items() if has}
+
+
 @functools.cache
 @system.never_forked
-def supported() -> tuple[InstructionSet, ...]:
-    """The rows that this processor runs, best first, with its caches and cores filled in."""
-    architecture = system.architecture()
-    rows = [row for row in INSTRUCTION_SETS if row.architecture == architecture]
-    if architecture == "x86_64":
-        from llvmlite import binding
-
-        present = {name for name, has in binding.get_host_cpu_features().items() if has}
-    else:
-        present = system.arm_features()
+def _rows_of_this_processor() -> tuple[InstructionSet, ...]:
+    rows = [row for row in INSTRUCTION_SETS if row.architecture == system.architecture()]
+    present = _features()
     rows = [row for row in rows if present.issuperset(row.features)]
     return tuple(replace(row, capabilities=_on_this_machine(row, present)) for row in rows)
+
+
+def supported(ceiling: str | None = None) -> tuple[InstructionSet, ...]:
+    """The rows that this process may run, best first, with its caches and cores filled in."""
+    wants_tiles = (ceiling or settings.max_cpu_isa()) in _AMX.ceilings
+    return tuple(
+        row
+        for row in _rows_of_this_processor()
+        if row.name != _AMX.name or (wants_tiles and system.permits_tiles())
+    )
 
 
 def _on_this_machine(row: InstructionSet, present: Collection[str]) -> Capabilities:
@@ -121,7 +144,7 @@ def choose(ceiling: str | None = None) -> InstructionSet:
     known = ["DEFAULT", "ALL", *(name for row in INSTRUCTION_SETS for name in row.ceilings)]
     if ceiling not in known:
         raise unknown_name("PRIMFORGE_MAX_CPU_ISA", ceiling, known)
-    rows = supported()
+    rows = supported(ceiling)
     if not rows:
         raise EngineUnavailable(
             f"the CPU engine cannot run on this {system.architecture()} processor: "
