@@ -141,7 +141,13 @@ def test_narrow_types_use_the_rows_instructions(row, types, rows):
     ]
     dot = launch.recipe.dot
     assert (dot is not None) == (bool(offered) and types[1] is not S4)
-    if dot is not None:
+    if dot is not None and dot.on_matrix_unit and rows > 1:
+        hot = max(loops, key=lambda loop: sum(dot.on_matrix_unit in line for line in loop))
+        # The sums come last in this syntax, after the right side and the left.
+        used = re.findall(rf"{dot.on_matrix_unit}\s+%tmm(.), %tmm(.), %tmm(.)", "\n".join(hot))
+        assert sorted(map("".join, used)) == ["640", "652", "741", "753"]
+        assert not [line for line in hot if VECTOR_REGISTER.search(line)]
+    elif dot is not None:
         assert launch.implementation == "packed_product"
         hot = max(loops, key=lambda loop: sum(dot.instruction in line for line in loop))
         assert (

@@ -400,28 +400,29 @@ class _Fitting:
             **self.ahead(),
         }
         arguments |= {"block": panels, "chunk": self.chunk, "joins_taps": self.joins_taps()}
-        generate = (lane_wise if self.by_lane else window_product).generate
-        instruction = dot and dot.instruction
-        if dot and self.on_matrix_unit:
-            generate, instruction = matrix_windows.generate, dot.on_matrix_unit
-            arguments["gathered_line"] = self.gathered_line()
-        by = f" by {instruction}" if instruction else ""
+        by = f" by {dot.on_matrix_unit if self.on_matrix_unit else dot.instruction}" if dot else ""
         detail = (
             f"tiles of {recipe.height} x {width}{by}, blocks "
             f"of {(block.images, *block.spatial)} pixels x {block.columns}, "
             f"source {'staged' if planes.is_staged else 'in place'}, "
             f"result {'from a plane of sums' if blocks.finishing else 'written directly'}"
         )
-        return Launch(
+        launch = Launch(
             "lane_wise_window" if self.by_lane else "window_product",
             detail,
-            generate,
+            (lane_wise if self.by_lane else window_product).generate,
             recipe,
             arguments,
             tasks,
             time,
             scratch_bytes,
             description.shares_bytes([write.name for write in stage.maths.writes]),
+        )
+        if not self.on_matrix_unit:
+            return launch
+        arguments["gathered_line"] = self.gathered_line()
+        return launch._replace(
+            implementation="matrix_unit_windows", generate=matrix_windows.generate
         )
 
 
