@@ -1,6 +1,7 @@
-"""Reduce a blocked tensor of awkward sizes over any axes, with post-ops, on a GPU.
+"""Reduce a blocked tensor of awkward sizes over any axes, with post-ops.
 
-Usage: python blocked_reduction.py [ENGINE]
+Usage: python examples/blocked_reduction.py [ENGINE]
+The default is the first GPU engine that works, or else the CPU.
 """
 
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 
 import primforge as pf
 
-engine = sys.argv[1] if len(sys.argv) > 1 else "cuda"
+engine = sys.argv[1] if len(sys.argv) > 1 else (pf.engines()[1:] or ["cpu"])[0]
 values = np.random.default_rng(0).standard_normal((5, 19, 7, 13), np.float32)
 blocked = pf.reorder(pf.asarray(values, engine), layout="aBcd16b")
 

@@ -1,6 +1,7 @@
 """A sparse matrix in COO form times dense weights, in both orders and in f32 and f16.
 
-Usage: python coo_matmul.py [ENGINE]
+Usage: python examples/coo_matmul.py [ENGINE]
+The default is the first GPU engine that works, or else the CPU.
 """
 
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 
 import primforge as pf
 
-engine = sys.argv[1] if len(sys.argv) > 1 else "opencl"
+engine = sys.argv[1] if len(sys.argv) > 1 else (pf.engines()[1:] or ["cpu"])[0]
 random = np.random.default_rng(0)
 shape, entries = (60, 200), 500
 # The entries are in no order, and some share a place.

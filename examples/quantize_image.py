@@ -1,6 +1,7 @@
-"""Quantize an image per channel and turn it channels-last, on a GPU.
+"""Quantize an image per channel and turn it channels-last.
 
-Usage: python quantize_image.py [ENGINE]
+Usage: python examples/quantize_image.py [ENGINE]
+The default is the first GPU engine that works, or else the CPU.
 """
 
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 
 import primforge as pf
 
-engine = sys.argv[1] if len(sys.argv) > 1 else "cuda"
+engine = sys.argv[1] if len(sys.argv) > 1 else (pf.engines()[1:] or ["cpu"])[0]
 image = np.random.default_rng(0).standard_normal((3, 3, 227, 227), np.float32)
 scales = np.float32([0.02, 0.03, 0.05]).reshape(1, 3, 1, 1)
 wanted = np.rint(image / scales).clip(-128, 127)

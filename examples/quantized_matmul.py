@@ -1,6 +1,7 @@
-"""One matmul with nearly everything that a matmul can have, on a GPU.
+"""One matmul with nearly everything that a matmul can have.
 
-Usage: python quantized_matmul.py [ENGINE]
+Usage: python examples/quantized_matmul.py [ENGINE]
+The default is the first GPU engine that works, or else the CPU.
 """
 
 import sys
@@ -10,7 +11,7 @@ import numpy as np
 
 import primforge as pf
 
-engine = sys.argv[1] if len(sys.argv) > 1 else "cuda"
+engine = sys.argv[1] if len(sys.argv) > 1 else (pf.engines()[1:] or ["cpu"])[0]
 random = np.random.default_rng(0)
 scale, row = pf.Desc((), "f32"), pf.Desc((None,), "f32")
 

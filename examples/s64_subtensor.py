@@ -1,6 +1,7 @@
 """Cut the last tokens out of a language model's s64 output, and convert them, on the device.
 
-Usage: python s64_subtensor.py [ENGINE]
+Usage: python examples/s64_subtensor.py [ENGINE]
+The default is the first GPU engine that works, or else the CPU.
 """
 
 import sys
@@ -9,7 +10,7 @@ import numpy as np
 
 import primforge as pf
 
-engine = sys.argv[1] if len(sys.argv) > 1 else "cuda"
+engine = sys.argv[1] if len(sys.argv) > 1 else (pf.engines()[1:] or ["cpu"])[0]
 tokens = np.random.default_rng(0).integers(-(2**40), 2**40, (4, 129))
 
 last = pf.asarray(tokens, engine).subtensor((4, 17), (0, 112))

@@ -1,4 +1,4 @@
-"""The short examples check their own results, on each GPU engine. GPT-2 runs as a tiny model."""
+"""The short examples check their own results, on each engine. GPT-2 runs as a tiny model."""
 
 import json
 import re
@@ -11,6 +11,8 @@ import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
+
+import primforge as pf
 
 FOLDER = Path(__file__).parent.parent / "examples"
 EXAMPLES = sorted(FOLDER.glob("*.py"))
@@ -35,6 +37,14 @@ def test_an_example_runs_on_the_device(path, device, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [path.name, device])
     runpy.run_path(str(path))
     assert f"engine='{device}:0'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_without_a_gpu_an_example_runs_on_the_cpu(path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [path.name])
+    monkeypatch.setattr(pf, "engines", lambda: [pf.Engine("cpu")])
+    runpy.run_path(str(path))
+    assert "engine='cpu'" in capsys.readouterr().out
 
 
 @pytest.fixture(scope="module")
