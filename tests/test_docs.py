@@ -1,5 +1,6 @@
 """The README and the manual: examples run, links lead somewhere, and the reference is whole."""
 
+import ast
 import doctest
 import inspect
 import math
@@ -13,6 +14,7 @@ import pytest
 import primforge as pf
 from primforge.api.request import MAX_POST_OPS, MAX_SOURCES, Options
 from primforge.api.tracing import MAX_TRACE_STEPS
+from primforge.cli import _COMMANDS
 from primforge.core.dtypes import DTYPES
 from primforge.core.layout import MAX_RANK
 from primforge.core.settings import MAX_THREADS
@@ -125,6 +127,27 @@ def test_the_reference_has_every_public_name():
     names += [*dir(pf.math), *DTYPES, *BINARY_ALGORITHMS, *Options.__annotations__]
     names += re.findall(r"PRIMFORGE_[A-Z_]+", inspect.getsource(pf.core.settings))
     assert [name for name in names if not re.search(rf"`{name}\b", REFERENCE)] == []
+
+
+@pytest.mark.parametrize("module", ["graph", "onnx", "torch"])
+def test_the_reference_has_every_name_for_whole_models(module):
+    # Read and not imported, since PyTorch may be missing.
+    source = read(ROOT / "src" / "primforge" / module / "__init__.py")
+    names = ast.literal_eval(re.search(r"__all__ = (\[.*?\])", source, re.DOTALL)[1])
+    (row,) = (row for row in table_under("Whole models") if f"`primforge.{module}`" in row[0])
+    assert [name for name in names if not re.search(rf"\b{name}\b", row[2])] == []
+
+
+def test_the_guide_has_every_command():
+    guide = prose(ROOT / "docs" / "guide.md")
+    assert [name for name in _COMMANDS if f"| `primforge {name}" not in guide] == []
+
+
+def test_the_architecture_names_files_that_exist():
+    folders = ("src", "tests", "benchmarks", "tools")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = set(re.findall(r"`([\w/*]+\.py)`", prose(ROOT / "docs" / "architecture.md")))
+    assert named and [name for name in named if not any(path.match(name) for path in files)] == []
 
 
 def test_the_reference_has_each_primitives_parameters():
