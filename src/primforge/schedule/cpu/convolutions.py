@@ -128,6 +128,20 @@ def _needs_staging(stage: WindowProduct, tiling: Tiling, dot: DotProduct | None)
     return left.operation != "operand" or dtype is not left.dtype
 
 
+def _in_bursts(stage: WindowProduct, tiling: Tiling, cpu: Capabilities) -> Tiling | None:
+    """A tile of one pixel, as wide as can be, for pooling whose windows have little to share.
+
+    Narrow tiles take turns among the taps' lines, which halves the speed of the prefetchers.
+    """
+    sizes, stride = Sizes.of(stage), stage.windows[-1].stride
+    if operand_names(stage.maths.right) or sizes.groups % tiling.lanes:
+        return None
+    whole, most = sizes.groups // tiling.lanes, cpu.registers * 3 // 4
+    vectors = max(each for each in range(1, most + 1) if whole % each == 0)
+    shares_little = sizes.taps[-1] <= (2 if stage.kind == "max" else 3) * stride
+    return tiling._replace(vectors=vectors) if shares_little and vectors >= 4 else None
+
+
 def nanoseconds(stage: WindowProduct, vector_steps: float, cpu: Capabilities) -> float:
     """Of a kernel that takes so many multiplications for each vector of the result."""
     sizes, dtype = Sizes.of(stage), stage.maths.total.dtype
@@ -210,6 +224,8 @@ class _Fitting:
             bool(self.tiling.lane_groups),
             _needs_staging(stage, self.tiling, dot),
         )
+        bursts = None if is_staged else _in_bursts(stage, self.tiling, cpu)
+        self.tiling, self.reads_bursts = bursts or self.tiling, bursts is not None
         stage = _without_idle_strides(stage) if is_staged else stage
         self.weights = weights_in_panels(stage, self.tiling, dot, schedule)
         self.stage, names = (
@@ -259,6 +275,8 @@ class _Fitting:
         if self.tiling.pairs:
             height = min(height, (cpu.registers - 2 + is_fused) // (self.sizes.depth + 1))
         recipe = WindowRecipe(blocks, stage.kind, height, vectors, self.narrow.corrected, groups)
+        if self.reads_bursts:
+            return recipe._replace(height=1)
         if self.by_lane:
             # Only the edges are then left to the listed pixels, so those need less code.
             sliding = self.sliding()
@@ -370,6 +388,8 @@ class _Fitting:
     def panels(self, block: Block) -> int:
         """The columns that a strip passes over, before the next strip has its turn."""
         width, lines = self.tiling.width, math.prod(self.taps[:-1])
+        if self.reads_bursts:
+            return block.columns
         if self.on_matrix_unit:  # A strip's sums wait in the first cache.
             return even_block(block.columns, 4 * matrix_unit.HEIGHT, width)
         if not self.by_lane:
