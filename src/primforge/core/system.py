@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -10,6 +11,7 @@ import mmap
 import os
 import platform
 import stat
+import struct
 import sys
 import threading
 from collections.abc import Callable
@@ -25,6 +27,7 @@ IS_LINUX = sys.platform == "linux"
 # The entry of the auxiliary vector (AT_HWCAP or AT_HWCAP2), and the bit in it.
 _ARM_FEATURE_BITS = {"dotprod": (16, 20), "i8mm": (26, 13), "bf16": (26, 14)}
 _MADV_HUGEPAGE = 14
+_ELF_64_LITTLE_ENDIAN, _ELF_WRITABLE = b"\x7fELF\x02\x01", 2
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -147,6 +150,34 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
         skipped = -address % mmap.PAGESIZE
         length = ctypes.c_size_t((nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE)
         _c_library().madvise(ctypes.c_void_p(address + skipped), length, _MADV_HUGEPAGE)
+
+
+def _writable_parts(library: str) -> list[tuple[int, int]]:
+    """The offsets in the file between which the loader, or the library itself, may write."""
+    with open(library, "rb") as file:
+        magic, table, entry_bytes, count = struct.unpack("<6s26xQ14xHH", file.read(58))
+        if magic != _ELF_64_LITTLE_ENDIAN:
+            raise ValueError(library)
+        file.seek(table)
+        segments = [struct.unpack_from("<4xIQ16xQ", file.read(entry_bytes)) for _ in range(count)]
+    return [(first, first + size) for flags, first, size in segments if flags & _ELF_WRITABLE]
+
+
+def give_back_library_pages(name: str) -> None:
+    """Unmap a loaded library's code and constants. Those used again come from the file's cache.
+
+    A mapping's permissions do not tell which these are: relocated tables are read-only too.
+    """
+    with contextlib.suppress(OSError, ValueError, struct.error):  # It is only a saving.
+        for line in _read(Path("/proc/self/maps")).splitlines() if IS_LINUX else ():
+            if not line.endswith(f"/{name}"):
+                continue
+            addresses, _, offset, _, _, library = line.split(maxsplit=5)
+            low, high = (int(each, 16) for each in addresses.split("-"))
+            first, last = int(offset, 16), int(offset, 16) + high - low
+            if all(last <= start or end <= first for start, end in _writable_parts(library)):
+                length = ctypes.c_size_t(high - low)
+                _c_library().madvise(ctypes.c_void_p(low), length, mmap.MADV_DONTNEED)
 
 
 def around_fork(

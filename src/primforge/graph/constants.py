@@ -35,6 +35,8 @@ _LARGEST_KNOWN_BY_CONTENT = 256
 _SMALLEST_USED_IN_PLACE = 1 << 20
 """Bytes. Anything smaller is worth a copy that is aligned."""
 _PIECE_BYTES = 8 << 20
+_FAULT_REACH = 2 << 20
+"""Reading one page of a file maps its neighbours too, within an aligned block of this size."""
 
 
 class Known:
@@ -84,11 +86,12 @@ def snapshot(memory: Memory) -> Memory:
 def _give_back_pages(memory: Memory) -> None:
     if (mapped := _read_only_map(memory.array)) is None or not hasattr(mmap, "MADV_DONTNEED"):
         return
-    run = flattened(memory).array
-    first = address_of(run) - address_of(np.frombuffer(mapped, BYTE))
-    start = first - first % mmap.PAGESIZE
+    run, origin = flattened(memory).array, address_of(np.frombuffer(mapped, BYTE))
+    low, high = address_of(run), address_of(run) + run.size
+    start = max(low - low % _FAULT_REACH - origin, 0)
+    end = min(high + -high % _FAULT_REACH - origin, len(mapped))
     with contextlib.suppress(OSError, ValueError):  # It is only advice.
-        mapped.madvise(mmap.MADV_DONTNEED, start, first + run.size - start)
+        mapped.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def _run(node: Node, values: dict[Node, Any], outs: dict[str, Tensor]) -> dict[str, Memory]:

@@ -67,7 +67,10 @@ def _machine(row: InstructionSet) -> Any:
 @functools.cache
 def _linker() -> Any:
     # JITLink keeps an object's code and constants together, which the small code model needs.
-    return _llvm().create_lljit_compiler(use_jit_link=True)
+    linker = _llvm().create_lljit_compiler(use_jit_link=True)
+    # Starting LLVM touches some 30 MiB of its code, most of which never runs again.
+    system.give_back_library_pages("libllvmlite.so")
+    return linker
 
 
 def llvm_text(functions: Sequence[Function], row: InstructionSet) -> str:
