@@ -14,6 +14,7 @@ import pytest
 import scipy.sparse
 
 import primforge as pf
+from primforge.core import system
 from primforge.graph import CompiledGraph, Graph, constants
 from tests.support.graphs import OneByOne, assert_close, built, checked_steps, normal, steps_of
 from tests.support.processes import run_python
@@ -110,6 +111,18 @@ def test_mapped_weights_are_packed_in_pieces(tmp_path, monkeypatch):
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     mapped = np.frombuffer(memory, np.float32, offset=1).reshape(weights.shape)
     checked_steps(lambda g, x, y: (g.matmul(x, mapped), g.matmul(y, mapped.T)), weights.T, weights)
+
+
+@pytest.mark.skipif(not system.IS_LINUX, reason="it reads /proc")
+def test_the_neighbours_of_packed_weights_do_not_stay_mapped(tmp_path):
+    path = tmp_path / "weights"
+    path.write_bytes(W.tobytes() * 64)
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped = np.frombuffer(memory, np.float32).reshape(64, *W.shape)[29]
+    assert_close(built(lambda g, x: g.matmul(x, mapped), X).compile()(X).y0, X @ W)
+    entry = Path("/proc/self/smaps").read_text().partition(str(path))[2]
+    assert entry.partition("Rss:")[2].split()[0] == "0"
 
 
 def test_any_string_names_an_input():

@@ -24,6 +24,25 @@ CALLS = {
 }
 
 
+def test_the_pages_that_start_llvm_are_given_back_and_it_still_compiles(tmp_path):
+    script = """
+        import re
+        from primforge.targets.cpu import compiler
+
+        def resident():
+            pattern = r"libllvmlite.so\\n(?:.*\\n)*?Rss: +(\\d+)"
+            return sum(map(int, re.findall(pattern, open("/proc/self/smaps").read())))
+
+        compiler._llvm()
+        before = resident()
+        compiler._linker()
+        print(resident() < before / 2, pf.eltwise(np.float32([-1, 2]), "relu"))
+    """
+    if system.architecture() != "x86_64":
+        pytest.skip("an emulator does not count resident pages")
+    assert run_python(script, PRIMFORGE_CACHE_DIR=tmp_path) == "True [0. 2.]"
+
+
 def test_each_failed_allocation_is_out_of_memory_and_writes_nothing():
     script = f"""
         import resource
