@@ -18,7 +18,7 @@ from primforge.bench.text_files import DAMAGED, LONGEST_LINE, read_lines
 from primforge.cli import main
 from primforge.cli.demo import seeded, timing
 from primforge.cli.demo.model import Sizes
-from tests.support.logs import CASES, ones, verbose
+from tests.support.logs import CASES, LSTM, ones, verbose
 
 HEAD = "onednn_verbose,v1,primitive,exec,cpu,"
 PLAIN = "src:f32::blocked:ab::f0 dst:f32::blocked:ab::f0"
@@ -221,7 +221,7 @@ def test_a_line_of_ours_gives_its_command_which_runs(name, replay, capsys):
     assert commands(log) == [expected]
     status, printed, _ = replay(log)
     assert status == 0
-    approximate = ("sparse", "scale before", "aligned", "cache")
+    approximate = ("sparse", "scale before", "aligned", "cache", "network beyond")
     assert ("# approximate: " in printed) == name.startswith(approximate)
 
 
@@ -230,6 +230,7 @@ def test_a_line_of_ours_gives_its_command_which_runs(name, replay, capsys):
     [
         (lambda: pf.batch_norm(ones(2, 2, 1, 2, 1, 2)), "more than five axes"),
         (lambda: pf.lrn(ones(2, 2, 0, 2), 3), "an empty image"),
+        (lambda: pf.rnn(ones(0, 3, 5), "lstm", LSTM["weights"]), "an empty recurrent network"),
     ],
 )
 def test_sizes_that_benchdnn_would_misread_are_left_out(call, reason, capsys):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import primforge as pf
-from primforge.api.operations import BACKWARD, OPERATIONS
+from primforge.api.operations import BACKWARD, OPERATIONS, RNN
 from primforge.api.verbose_problems import KINDS
 from primforge.core import system
 from tests.support.logs import CASES, ones, verbose
@@ -32,10 +32,7 @@ def work():
 
 
 def test_every_operation_has_a_kind():
-    names = {operation.name for operation in OPERATIONS.values()}
-    assert set(KINDS) == names | {
-        name for name, each in BACKWARD.items() if each.forward.name in names
-    }
+    assert set(KINDS) == {each.name for each in (*OPERATIONS.values(), *BACKWARD.values(), RNN)}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -27,6 +27,24 @@ def ones(*shape, dtype="f4"):
 
 IMAGE = ones(2, 16, 5, 7)
 SPARSE = scipy.sparse.eye_array(20, 30, dtype=np.float32, format="csr")
+LSTM = {
+    "weights": [[{"layer": ones(16, 5), "iter": ones(16, 4), "bias": ones(16)}]],
+    "state": ones(1, 3, 4),
+}
+LSTM_TENSORS = (
+    "src_layer:f32::blocked:abc::f0 src_iter:f32::blocked:abcd::f0 "
+    "wei_layer:f32::blocked:abdec::f0 wei_iter:f32::blocked:abdec::f0 bias:f32::blocked:abcd::f0 "
+    "dst_layer:f32::blocked:abc::f0 dst_iter:f32::blocked:abcd::f0"
+)
+
+
+def _network_beyond_onednn():
+    rest = {"iter": ones(16, 2), "projection": ones(2, 4), "peephole": ones(3, 4)}
+    weights = [[{"layer": ones(width, 16).T, **rest}] * 2 for width in (5, 4)]
+    pf.rnn(
+        ones(2, 3, 5), "coupled_lstm", weights, direction="bidirectional", lengths=[2, 1, 2],
+        clip=0.5, save=True,
+    )  # fmt: skip
 
 
 def _fused_product():
@@ -279,6 +297,34 @@ CASES = {
         "lrn,forward_inference,data:f32::blocked:abcd::f0,,alg:lrn_within_channel,"
         "mb2ic16ih5iw7ls3beta0.5",
         "--lrn --dir=FWD_I --alg=WITHIN --dt=f32 --tag=abcd mb2ic16ih5iw7ls3beta0.5",
+    ),
+    "network": (
+        lambda: pf.rnn(ones(2, 3, 5), "lstm", **LSTM),
+        f"rnn,forward_inference,{LSTM_TENSORS},,alg:vanilla_lstm "
+        "direction:unidirectional_left2right activation:undef flags:,l1t2mb3sic4slc5dhc4dic4",
+        "--rnn --prop=FWD_I --cfg=f32 --alg=VANILLA_LSTM --direction=left2right "
+        "--tag=abc:abdec:abc --trivial-strides=true l1t2mb3sic4slc5dhc4dic4",
+    ),
+    "network's gradients": (
+        lambda: pf.rnn_backward(
+            ones(2, 3, 4), ones(2, 3, 5), "lstm", **LSTM, diff_state=ones(1, 3, 4)
+        ),
+        f"rnn,backward,{LSTM_TENSORS} diff_{LSTM_TENSORS.replace(' ', ' diff_')},,alg:vanilla_lstm "
+        "direction:unidirectional_left2right activation:undef flags:O,l1t2mb3sic4slc5dhc4dic4",
+        "--rnn --prop=BWD_DW --cfg=f32 --alg=VANILLA_LSTM --direction=left2right "
+        "--tag=abc:abdec:abc --trivial-strides=true --flags=O l1t2mb3sic4slc5dhc4dic4",
+    ),
+    "network beyond oneDNN's": (
+        _network_beyond_onednn,
+        "rnn,forward_training,src_layer:f32::blocked:abc::f0 wei_layer:f32::blocked:abcde::f0 "
+        "wei_iter:f32::blocked:abdec::f0 wei_peephole:f32::blocked:abcd::f0 "
+        "wei_proj:f32::blocked:abdc::f0 dst_layer:f32::blocked:abc::f0 "
+        "dst_iter:f32::blocked:abcd::f0 lengths:s64::blocked:a::f0,,alg:coupled_lstm "
+        "direction:bidirectional_concat activation:undef flags: join:each_layer clip:0.5,"
+        "l2t2mb3sic2slc5dhc4dic2",
+        "--rnn --prop=FWD_D --cfg=f32 --alg=VANILLA_LSTM --direction=concat --tag=abc:abcde:abc "
+        "--trivial-strides=true --with-peephole=true --with-projection=true "
+        "l2t2mb3sic2slc5dhc4dic2",
     ),
     "shuffle": (
         lambda: pf.shuffle(IMAGE, 2, -3),

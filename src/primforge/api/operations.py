@@ -87,5 +87,5 @@ BACKWARD: dict[str, Backward] = {
     )
 }
 
-# Its weights are nested and its results several, so the log and its replay have no words for it.
+# Its weights are nested and its results several, so what goes through OPERATIONS cannot call it.
 RNN = RnnBackward.forward

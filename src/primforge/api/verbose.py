@@ -23,6 +23,7 @@ from primforge.core.cache import BoundedCache
 from primforge.core.description import is_any
 from primforge.core.errors import Error, InvalidArgument, Unsupported, unknown_name
 from primforge.ir.launch import Launch, Schedule
+from primforge.ops.recurrent.network import MATRICES
 from primforge.targets.cpu import instruction_sets, team
 from primforge.targets.cpu.program import Program
 
@@ -188,7 +189,7 @@ def _left_to_us(caller: Caller, tensors: Mapping[str, Placed]) -> Collection[str
     """The inputs that oneDNN would mark as "any": packed constants, and those described so."""
     if not isinstance(caller, Definition):
         return ()
-    return {"weights"} & caller.constants.keys() | {
+    return {name for name in caller.constants if name == "weights" or name.endswith(MATRICES)} | {
         name
         for name, desc in caller.given.items()
         if is_any(desc)

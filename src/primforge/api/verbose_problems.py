@@ -10,6 +10,7 @@ from primforge.api.operations import BACKWARD
 from primforge.api.request import Request
 from primforge.api.resolve import Placed
 from primforge.api.verbose_backward import BackwardLine
+from primforge.api.verbose_recurrent import RecurrentLine
 from primforge.api.verbose_tensors import Fields, Tensors, activation, number, with_rank
 from primforge.core.layout import Layout
 from primforge.core.packing import Packing
@@ -18,8 +19,8 @@ from primforge.core.packing import Packing
 class Kind(NamedTuple):
     name: str
     """oneDNN's."""
-    fields: Callable[[Tensors, Any], Fields]
-    """From the tensors, which it may give more axes, and the operation's parameters."""
+    fields: Callable[[Any, Any], Fields]
+    """From the `Tensors`, which it may give more axes, and the operation's parameters."""
     has_direction: bool = False
     """Whether oneDNN tells a forward pass from a backward one."""
 
@@ -169,19 +170,22 @@ KINDS = {
     "reduction": Kind("reduction", _reduction),
     "reorder": Kind("reorder", _reorder),
     "resampling": Kind("resampling", vision.resampling, has_direction=True),
+    "rnn": Kind("rnn", lambda line, _: line.fields(), has_direction=True),
     "shuffle": Kind("shuffle", vision.shuffle, has_direction=True),
     "softmax": Kind("softmax", _softmax, has_direction=True),
     "sum": Kind("sum", _sum),
 }
-KINDS |= {
-    name: KINDS[each.forward.name] for name, each in BACKWARD.items() if each.forward.name in KINDS
-}
+KINDS |= {name: KINDS[each.forward.name] for name, each in BACKWARD.items()}
 
 
 def problem_text(request: Request, placed: Mapping[str, Placed], chosen: Collection[str]) -> str:
     """The five fields between a line's implementation and its time."""
     kind = KINDS[request.operation.name]
-    if request.operation.name in BACKWARD:
+    tensors: Tensors
+    if kind is KINDS["rnn"]:
+        tensors = RecurrentLine(request, placed, chosen)
+        fields, direction = kind.fields(tensors, ()), tensors.direction
+    elif request.operation.name in BACKWARD:
         line = BackwardLine(request, placed, chosen)
         tensors, direction = line.tensors, line.direction
         fields = line.completed(kind.fields(tensors, tensors.request.parameters))

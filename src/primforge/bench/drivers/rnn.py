@@ -26,8 +26,8 @@ from primforge.ops.recurrent.settings import CELLS, settings_of
 
 _ALGORITHMS = tuple(name.upper() for name in CELLS if name != "coupled_lstm")
 _DIRECTIONS = ("left2right", "right2left", "concat", "sum")
-_FLOATS = ("f32", "f64", "bf16", "f16", "bf16f32", "f16f32")
-_INTEGERS = tuple(
+FLOATS = ("f32", "f64", "bf16", "f16", "bf16f32", "f16f32")
+INTEGERS = tuple(
     f"{state}{src}{state}{dst}"
     for src in ("u8", "s8")
     for state in (src, "f32")
@@ -61,9 +61,9 @@ def _sizes(problem: Problem) -> tuple[Sizes, int]:
     return Sizes(steps, batch, layers, given["dhc"], given["dic"], given["sic"]), given["slc"]
 
 
-def _types(configuration: str) -> dict[str, str]:
+def types_of(configuration: str) -> dict[str, str]:
     names = re.findall("b?f16|f32|f64|[us]8", configuration)
-    if configuration in _INTEGERS:
+    if configuration in INTEGERS:
         state, src, _, dst = names
         return {"src": src, "state": state, "dst": dst, "matrix": "s8", "other": "f32"}
     return {**dict.fromkeys(("src", "state", "dst", "matrix"), names[0]), "other": names[-1]}
@@ -82,7 +82,7 @@ def _sequence(
 
 
 def _weights(problem: Problem, sizes: Sizes, channels: int, tracks: int) -> dict[str, Operand]:
-    cell, types = CELLS[problem["alg"].lower()], _types(problem["cfg"])
+    cell, types = CELLS[problem["alg"].lower()], types_of(problem["cfg"])
     width, tag = len(cell.gates) * sizes.hidden, problem.each("tag", 3)[1]
     if tag not in ("any", "undef"):
         tag = "ab" if parse_tag(tag, 5, "--tag").order[-1] == 2 else "ba"
@@ -143,8 +143,8 @@ def _nested(function: Any, **keywords: Any) -> Any:
 def _build(problem: Problem) -> Case:
     (sizes, channels), parameters = _sizes(problem), _parameters(problem)
     settings = settings_of(*list(parameters.values())[:5], None, None)
-    types, (src_tag, _, dst_tag) = _types(problem["cfg"]), problem.each("tag", 3)
-    tracks, is_quantized = len(settings.reversals), problem["cfg"] in _INTEGERS
+    types, (src_tag, _, dst_tag) = types_of(problem["cfg"]), problem.each("tag", 3)
+    tracks, is_quantized = len(settings.reversals), problem["cfg"] in INTEGERS
     strides = problem.strides(2)
     steps, batch = (size for size in sizes[:2] if isinstance(size, int))
 
@@ -203,7 +203,7 @@ class _BackwardCall(BackwardCall):
     """The final states have gradients too. Without `--flags=O`, all are added to what is there."""
 
     def __init__(self, problem: Problem) -> None:
-        if problem["cfg"] in _INTEGERS:
+        if problem["cfg"] in INTEGERS:
             raise Meaningless("8 bits are for inference")
         if problem["attr-post-ops"] or problem["attr-dropout"] or problem["attr-scales"]:
             raise pf.Unsupported("the backward pass of --rnn is checked without attributes")
@@ -237,7 +237,7 @@ DRIVER = Driver(
     "rnn",
     (
         options.direction("FWD_I", "prop"),
-        Option("cfg", values.one_of("the configuration", (*_FLOATS, *_INTEGERS)), "f32"),
+        Option("cfg", values.one_of("the configuration", (*FLOATS, *INTEGERS)), "f32"),
         options.tags("tag", "any:any:any"),
         Option("alg", values.one_of("the algorithm", _ALGORITHMS), "VANILLA_RNN"),
         Option("direction", values.one_of("the direction", _DIRECTIONS), "left2right"),
