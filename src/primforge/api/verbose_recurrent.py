@@ -16,6 +16,7 @@ from primforge.core.layout import Layout
 from primforge.ops.backward.operation import SAVED, Backward
 from primforge.ops.recurrent import network
 from primforge.ops.recurrent.settings import Settings
+from primforge.ops.sizes import example
 
 # By key: oneDNN's name, and its tags for a tensor of ours that lies by rows and by columns.
 _WEIGHTS = {
@@ -60,7 +61,7 @@ class RecurrentLine(Tensors):
             for field, each in network.result_outlines(
                 self._settings, outlines, self._sizes
             ).items():
-                shape = [size or 0 for size in each.shape]
+                shape = list(map(example, each.shape))
                 name = field if field == "dst" else f"dst.{field}"
                 seen[name] = Placed(each.dtype, each.arrangement.layout(shape))
         self._placed = seen
