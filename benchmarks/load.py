@@ -11,6 +11,7 @@ import subprocess
 import sys
 import timeit
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ import scipy.sparse
 
 import primforge as pf
 from overheads import Figure, in_new_process, mebibytes
-from primforge.api.operations import OPERATIONS
+from primforge.api.operations import BACKWARD, OPERATIONS, RNN
 
 _USUAL_ROWS, _WIDTH = 16_000, 512
 """Beyond the caches already, so that the larger run meets nothing new but its size."""
@@ -63,48 +64,69 @@ def _calls(x: np.ndarray) -> dict[str, tuple[Any, list[Any]]]:
     packed = pf.Desc.packed(w.shape, "s8")
     pixels, heads = x.reshape(-1, 32, 16, 16), x.reshape(-1, 8, 16, 64)
     images, filters = pf.Desc.of(pixels), np.ones((32, 32, 3, 3), np.float32)
+    steps = x.reshape(-1, 16, _WIDTH)
+    cell = {"layer": w / _WIDTH, "iter": w[:, : _WIDTH // 4] / _WIDTH}
     return {
         "grouped_matmul": (lambda: pf.Matmul(grouped.desc, np.stack([w] * 4)), [grouped]),
         "packed_matmul": (lambda: pf.Matmul(rows, pf.reorder(np.int8(w), layout=packed)), [x]),
-        "attention": (lambda: pf.Attention(*[pf.Desc.of(heads)] * 3), [heads] * 3),
-        "convolution": (lambda: pf.Convolution(images, filters, padding=1), [pixels]),
-        "deconvolution": (lambda: pf.Deconvolution(images, filters, padding=1), [pixels]),
-        "pooling": (lambda: pf.Pooling(images, "max", 3, strides=2), [pixels]),
-        "resampling": (lambda: pf.Resampling(images, "linear", 12), [pixels]),
-        "batch_norm": (lambda: pf.BatchNorm(images), [pixels]),
-        "group_norm": (lambda: pf.GroupNorm(images, 4), [pixels]),
-        "lrn": (lambda: pf.Lrn(images, 5), [pixels]),
-        "shuffle": (lambda: pf.Shuffle(images, 4), [pixels]),
-        "prelu": (lambda: pf.Prelu(rows, w[0]), [x]),
-        "reorder": (lambda: pf.Reorder(rows, layout="ba"), [x]),
-        "matmul": (lambda: pf.Matmul(rows, w), [x]),
-        "inner_product": (lambda: pf.InnerProduct(rows, w), [x]),
-        "sparse_matmul": (lambda: pf.Matmul(pf.Desc.of(sparse), w), [sparse]),
-        "sparse_inner_product": (lambda: pf.InnerProduct(pf.Desc.of(sparse), w), [sparse]),
-        "reduction": (lambda: pf.Reduction(rows, "sum", 0), [x]),
-        "eltwise": (lambda: pf.Eltwise(rows, "gelu_erf"), [x]),
-        "binary": (lambda: pf.Binary(rows, w[0], "add"), [x]),
-        "softmax": (lambda: pf.Softmax(rows), [x]),
-        "layer_norm": (lambda: pf.LayerNorm(rows), [x]),
-        "concat": (lambda: pf.Concat([rows, rows], 1), [x, x]),
-        "sum": (lambda: pf.Sum([rows, rows]), [x, x]),
+        "attention": (partial(pf.Attention, *[pf.Desc.of(heads)] * 3), [heads] * 3),
+        "convolution": (partial(pf.Convolution, images, filters, padding=1), [pixels]),
+        "deconvolution": (partial(pf.Deconvolution, images, filters, padding=1), [pixels]),
+        "pooling": (partial(pf.Pooling, images, "max", 3, strides=2), [pixels]),
+        "resampling": (partial(pf.Resampling, images, "linear", 12), [pixels]),
+        "batch_norm": (partial(pf.BatchNorm, images), [pixels]),
+        "group_norm": (partial(pf.GroupNorm, images, 4), [pixels]),
+        "lrn": (partial(pf.Lrn, images, 5), [pixels]),
+        "shuffle": (partial(pf.Shuffle, images, 4), [pixels]),
+        "prelu": (partial(pf.Prelu, rows, w[0]), [x]),
+        "reorder": (partial(pf.Reorder, rows, layout="ba"), [x]),
+        "matmul": (partial(pf.Matmul, rows, w), [x]),
+        "inner_product": (partial(pf.InnerProduct, rows, w), [x]),
+        "sparse_matmul": (partial(pf.Matmul, pf.Desc.of(sparse), w), [sparse]),
+        "sparse_inner_product": (partial(pf.InnerProduct, pf.Desc.of(sparse), w), [sparse]),
+        "reduction": (partial(pf.Reduction, rows, "sum", 0), [x]),
+        "eltwise": (partial(pf.Eltwise, rows, "gelu_erf"), [x]),
+        "binary": (partial(pf.Binary, rows, w[0], "add"), [x]),
+        "softmax": (partial(pf.Softmax, rows), [x]),
+        "layer_norm": (partial(pf.LayerNorm, rows), [x]),
+        "concat": (partial(pf.Concat, [rows, rows], 1), [x, x]),
+        "sum": (partial(pf.Sum, [rows, rows]), [x, x]),
+        "rnn": (partial(pf.Rnn, pf.Desc.of(steps), "lstm", [[cell]]), [steps]),
     }
+
+
+def _filled(desc: pf.Desc) -> pf.Tensor:
+    tensor = pf.Tensor(desc)
+    pf.reorder(np.broadcast_to(np.float32(1), desc.shape), out=tensor)
+    return tensor
+
+
+def _binder(name: str, rows: int) -> Callable[[], Callable[[], Any]]:
+    """All tensors that grow with the rows are in memory before it is called."""
+    forward = BACKWARD[name].forward.name if name in BACKWARD else name
+    create, inputs = _calls(np.ones((rows, _WIDTH), np.float32))[forward]
+    primitive = create()
+    result = _filled(primitive.desc("dst"))
+    if name not in BACKWARD:
+        return partial(primitive.bind, *inputs, out=result)
+    backward = getattr(pf, f"{create.func.__name__}Backward")
+    primitive = backward(result.desc, *create.args, **create.keywords)
+    fields = BACKWARD[name].fields[: len(inputs)]
+    out = {field: _filled(primitive.desc(f"diff_{field}")) for field in fields}
+    return partial(primitive.bind, result, *inputs, out=out)
 
 
 def _at_size(name: str, rows: int) -> tuple[float, float]:
     """The seconds of a call, and the MiB that binding and running take beyond the tensors."""
-    create, inputs = _calls(np.ones((rows, _WIDTH), np.float32))[name]
-    primitive = create()
-    out = pf.Tensor(primitive.desc("dst"))
-    out.numpy()[...] = 1
+    bind = _binder(name, rows)
     before = mebibytes("VmRSS")
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")
-    return _seconds(primitive.bind(*inputs, out=out)), max(mebibytes("VmHWM") - before, 0)
+    return _seconds(bind()), max(mebibytes("VmHWM") - before, 0)
 
 
 def scaling() -> Iterator[Figure]:
-    for name in OPERATIONS:
+    for name in (*OPERATIONS, RNN.name, *BACKWARD):
         usual, large = (in_new_process(_at_size, name, _USUAL_ROWS * each) for each in (1, 10))
         detail = f"{usual[0] * 1e3:.1f} ms, then {large[0] * 1e3:.1f}"
         yield Figure(

@@ -1,4 +1,4 @@
-"""The long run behind `make soak`: valid problems, invalid calls, and a server's load.
+"""The run behind `make soak`: valid and invalid calls, forward and backward, and a server's load.
 
 Usage: python -m tests.soak [PART...] [--share 0.01] [--seed 0]
 """
@@ -20,14 +20,18 @@ from pathlib import Path
 import numpy as np
 
 import primforge as pf
+from primforge.api.operations import BACKWARD
 from primforge.core import system
 from primforge.targets.disk_cache import statistics
+from tests.support import gradients, networks, spoiling
 from tests.support.catalogue import PRIMITIVES
 from tests.support.compare import check
-from tests.support.strategies import Dice
+from tests.support.junk import junk
+from tests.support.strategies import LIKELY_CONFIGURATIONS, Dice, pick
 
 PROBLEMS = INVALID_CALLS = 100_000
 SIZES_OF_A_KIND = 50
+BACKWARD_PROBLEMS, BACKWARD_SIZES_OF_A_KIND, INVALID_BACKWARD_CALLS = 4_000, 5, 16_000
 CALLS, SHAPES, CALLERS, MOST_GROWTH = 1_000_000, 10_000, 8, 64
 STYLES = ("function", "function", "function", "class", "bound", "pickled")
 
@@ -46,27 +50,43 @@ def problem(seed, kind, variant):
     )
 
 
-def _check_kind(seed, kind):
+def forward_problem(seed, kind, variant):
+    check(problem(seed, kind, variant))
+
+
+def backward_problem(seed, kind, variant):
+    """A recurrent network's forward pass is checked here too."""
+    name = sorted(BACKWARD)[kind % len(BACKWARD)].removesuffix("_backward")
+    dice = Dice(f"{seed} {kind}", variant)
+    with pick(dice, LIKELY_CONFIGURATIONS).selected():
+        if name == "rnn":
+            network = networks.random_network(dice.sizes.getrandbits(32))
+            networks.check_both_passes(network, save=pick(dice, [True, False]))
+        else:
+            gradients.check_against_the_reference(gradients.case_for_the_reference(name, dice))
+
+
+def _check_kind(run, sizes, seed, kind):
     counts, before = collections.Counter(), statistics.compiled
-    for variant in range(SIZES_OF_A_KIND):
+    for variant in range(sizes):
         outcome = "right"
         # A crash's stack shows no arguments, so the problem goes by the name of its frame.
-        frame = compile("check(call)", f"problem{seed, kind, variant}", "eval")
+        frame = compile(call := f"{run.__name__}{seed, kind, variant}", call, "eval")
         try:
-            eval(frame, {"check": check, "call": problem(seed, kind, variant)})
+            eval(frame, {run.__name__: run})
         except Exception as error:
             outcome = "refused" if isinstance(error, pf.Error) else "wrong"
             if not counts[outcome]:
                 reason = "".join(traceback.format_exception_only(error))[:400].strip()
-                print(f"{outcome}: problem({seed}, {kind}, {variant}): {reason}", flush=True)
+                print(f"{outcome}: {call}: {reason}", flush=True)
         counts[outcome] += 1
     counts["kernels"] = statistics.compiled - before
     return counts
 
 
-def valid(share, seed):
-    kinds = range(round(share * PROBLEMS / SIZES_OF_A_KIND))
-    counts = sum(in_processes(partial(_check_kind, seed), kinds), collections.Counter())
+def valid(share, seed, run=forward_problem, problems=PROBLEMS, sizes=SIZES_OF_A_KIND):
+    kinds = range(round(share * problems / sizes))
+    counts = sum(in_processes(partial(_check_kind, run, sizes, seed), kinds), collections.Counter())
     figures = ", ".join(f"{counts[name]:,} {name}" for name in ("right", "wrong", "refused"))
     return not counts["wrong"] and not counts[
         "refused"
@@ -79,6 +99,33 @@ def invalid(share, seed):
     seeds = range(100 * seed, 100 * seed + 100)
     found = in_processes(partial(invalid_calls, round(share * INVALID_CALLS / len(seeds))), seeds)
     counts = sum(map(collections.Counter, found), collections.Counter())
+    return True, ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def _spoil_a_backward_pass(count, seed, name):
+    """One argument is junk. An answer is not checked: the reference cannot read junk."""
+    dice, counts = random.Random(f"{seed} {name}"), collections.Counter()
+    if name == "rnn_backward":
+        arguments, shape = networks.network("vanilla_lstm"), (4, 5, 9)
+    else:
+        arguments, shape = spoiling.valid_call(name.removesuffix("_backward"))
+    arguments["diff_dst"], first = np.ones(shape, np.float32), BACKWARD[name].fields[0]
+    keywords = ["saved", "wrt", "accumulate", "dtype", "layout", "post_ops", *arguments]
+    for number in range(count):
+        out = spoiling.unwritten(arguments[first].shape)
+        spoiled = {dice.choice(keywords): junk(dice)}
+        try:
+            getattr(pf, name)(**arguments | spoiled, out={first: out})
+            counts["answered"] += 1
+        except pf.Error:
+            assert (out == 7).all(), f"refused call {number} of {name} wrote, with seed {seed}"
+            counts["refused"] += 1
+    return counts
+
+
+def invalid_backward(share, seed):
+    spoil = partial(_spoil_a_backward_pass, round(share * INVALID_BACKWARD_CALLS / len(BACKWARD)))
+    counts = sum(in_processes(partial(spoil, seed), BACKWARD), collections.Counter())
     return True, ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
@@ -131,7 +178,15 @@ def load(share, seed):
     return outcome
 
 
-PARTS = {"valid": valid, "invalid": invalid, "load": load}
+PARTS = {
+    "valid": valid,
+    "invalid": invalid,
+    "backward": partial(
+        valid, run=backward_problem, problems=BACKWARD_PROBLEMS, sizes=BACKWARD_SIZES_OF_A_KIND
+    ),
+    "invalid-backward": invalid_backward,
+    "load": load,
+}
 
 
 def main():
@@ -149,7 +204,7 @@ def main():
             met, figures = PARTS[name](options.share, options.seed)
             seconds, passed = time.perf_counter() - start, passed and met
             print(
-                f"{name:8}{'passed' if met else 'FAILED'}: {figures} ({seconds:.0f} s)", flush=True
+                f"{name:17}{'passed' if met else 'FAILED'}: {figures} ({seconds:.0f} s)", flush=True
             )
     return 0 if passed else 1
 

@@ -20,6 +20,7 @@ from tests.support.compare import ENGINE, Operand, sample
 from tests.support.gradients import (
     NAMES,
     Case,
+    case_for_the_reference,
     case_of,
     check_against_differences,
     check_against_the_reference,
@@ -54,11 +55,7 @@ def test_random_problems_agree_with_finite_differences(name, number):
 @pytest.mark.parametrize("name", [name for name in NAMES if hasattr(backward, name)])
 def test_random_problems_match_the_reference(name, number):
     dice = Dice(f"{SEED} {name} {number}", 0)
-    case = case_of(name, dice)
-    steps = case.forward.get("post_ops", [])
-    steps[:] = [each for each in steps if not isinstance(each, reference.Custom)]
-    if "mask" in case.fields:  # Finite differences check its gradient.
-        case = case._replace(fields=["query", "key", "value"], outs={})
+    case = case_for_the_reference(name, dice)
     with pick(dice, LIKELY_CONFIGURATIONS).selected():
         if number % 2:
             check_against_the_reference(case)

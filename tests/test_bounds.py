@@ -14,7 +14,7 @@ import pytest
 
 import primforge as pf
 from primforge import schedule
-from primforge.api.operations import OPERATIONS
+from primforge.api.operations import BACKWARD, OPERATIONS
 from primforge.bench import reference
 from tests.support.catalogue import PRIMITIVES, dice_for
 from tests.support.compare import (
@@ -140,7 +140,7 @@ def test_every_primitive_has_problems():
 def test_the_soak_can_scale_every_operation(monkeypatch):
     monkeypatch.syspath_prepend(CHECKOUT / "benchmarks")
     calls = importlib.import_module("load")._calls(np.ones((16, 512), np.float32))
-    assert set(calls) == set(OPERATIONS)
+    assert set(calls) == {*OPERATIONS, *(each.forward.name for each in BACKWARD.values())}
 
 
 @either_end

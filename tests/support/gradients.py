@@ -64,6 +64,15 @@ def case_of(name, dice, odds=8):
     return Case(name, forward, diff_dst, fields, one_in(dice, 2), outs, style)
 
 
+def case_for_the_reference(name, dice):
+    case = case_of(name, dice)
+    steps = case.forward.get("post_ops", [])
+    steps[:] = [each for each in steps if not isinstance(each, reference.Custom)]
+    if "mask" in case.fields:  # Finite differences check its gradient.
+        return case._replace(fields=["query", "key", "value"], outs={})
+    return case
+
+
 def _as_a_class(case, arguments, asked):
     """Those tensors that are not constants are described, with some sizes left open."""
     operands = case.forward | {"diff_dst": case.diff_dst}
