@@ -87,6 +87,15 @@ def test_slopes_have_their_limits_at_infinity_and_pass_a_nan_on():
         )
 
 
+def test_the_slope_of_gelu_tanh_is_not_flushed_early():
+    x = np.linspace(-10.2, -9.9, 301, dtype=np.float32)
+    wide, factor = x.astype(np.float64), 2 * np.sqrt(2 / np.pi)
+    steepness = factor * wide * (1 + 3 * 0.044715 * wide**2)
+    slope = (1 + steepness) * np.exp(factor * (wide + 0.044715 * wide**3))
+    got = pf.eltwise_backward(np.ones_like(x), x, "gelu_tanh").src
+    assert_allclose(got[slope < -1e-36], slope[slope < -1e-36], rtol=4e-5)
+
+
 def test_kinks_and_a_gradient_that_stops_where_a_function_is_flat():
     x, ones = np.float32([0, 1, 2]), np.ones(3, np.float32)
     assert pf.eltwise_backward(ones, x, "clip", 0, 2).src.tolist() == [0, 1, 1]

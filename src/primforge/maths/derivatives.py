@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from primforge.core.dtypes import BOOLEAN
-from primforge.ir.expr import Expr, constant, multiply_add, where
+from primforge.ir.expr import Expr, constant, greater, multiply_add, where
 from primforge.maths import activations, elementary
 from primforge.maths.activations import ACTIVATIONS, parameters_of
 from primforge.maths.arithmetic import Arithmetic
@@ -51,8 +51,15 @@ def _swish(gradient: Expr, x: Expr, alpha: Expr) -> Expr:
 def _gelu_tanh(gradient: Expr, x: Expr) -> Expr:
     x, linear = _finite(x), 2 * math.sqrt(2 / math.pi)
     cubic, square = 0.044715 * linear, x * x
-    logistic, slope = _bell(x * multiply_add(square, cubic, linear))
-    return gradient * multiply_add(x * multiply_add(square, 3 * cubic, linear), slope, logistic)
+    # The exponential is multiplied by over 200, so it is kept from vanishing for two bits more.
+    lowest = exp_limits(x.dtype)[0] - 2 * elementary.LOG_TWO
+    exponent = greater(lowest, -abs(x * multiply_add(square, cubic, linear)))
+    near_one, scale = elementary.exp_factors(exponent, 2)
+    four_small = near_one * scale
+    large = 1 / multiply_add(four_small, 0.25, 1)
+    steepness = x * multiply_add(square, 3 * cubic, linear) * large
+    tail = where(x < 0, steepness + 1, steepness) * (0.25 * large) * four_small
+    return gradient * where(x < 0, tail, large + tail)
 
 
 def _gelu_erf(gradient: Expr, x: Expr) -> Expr:

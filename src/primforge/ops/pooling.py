@@ -36,6 +36,7 @@ Parameters = tuple[str, PerAxis, PerAxis, Padding, PerAxis, bool]
 
 _LONG_WINDOW = 256
 _SHORT_WINDOW, _FEWEST_CHANNELS = 9, 32
+_MOST_CHANNELS_TO_STREAM, _CACHED_ELEMENTS = 64, 1 << 21
 
 
 def geometry(parameters: Parameters, rank: int) -> tuple[tuple[int, ...], list[Sliding]]:
@@ -73,7 +74,8 @@ def _as_a_fold(
 ) -> Plan | None:
     """Long windows that stay inside the source are rows of a fold, which sums more accurately.
 
-    Short ones that share no element are a map, which reads channels-last memory in its order.
+    Short ones that share no element are a map, which reads channels-last memory in its order,
+    unless long pixels come from beyond the caches: it would take turns among them.
     """
     source, result = context.shape("src"), context.shape("dst")
     sources = [each for name, each in context.tensors.items() if name.startswith("src")]
@@ -85,6 +87,7 @@ def _as_a_fold(
     is_a_map = (
         math.prod(kernel) <= _SHORT_WINDOW
         and source[1] >= _FEWEST_CHANNELS
+        and (source[1] <= _MOST_CHANNELS_TO_STREAM or math.prod(source) <= _CACHED_ELEMENTS)
         and all(each.reach(taps) <= each.stride for each, taps in zip(slides, kernel, strict=True))
         and all(context.tensors[it].layout.dimensions[1][1:3] == (1, ()) for it in ("src", "dst"))
     )

@@ -139,7 +139,10 @@ def _in_bursts(stage: WindowProduct, tiling: Tiling, cpu: Capabilities) -> Tilin
     whole, most = sizes.groups // tiling.lanes, cpu.registers * 3 // 4
     vectors = max(each for each in range(1, most + 1) if whole % each == 0)
     shares_little = sizes.taps[-1] <= (2 if stage.kind == "max" else 3) * stride
-    return tiling._replace(vectors=vectors) if shares_little and vectors >= 4 else None
+    source = stored(stage, stage.maths.left)
+    is_far = 2 * source.dtype.bytes_for(source.layout.span()[1]) > _BEYOND_THE_CACHES
+    pays = shares_little or (is_far and sizes.taps[-1] <= 3 * stride)
+    return tiling._replace(vectors=vectors) if pays and vectors >= 4 else None
 
 
 def nanoseconds(stage: WindowProduct, vector_steps: float, cpu: Capabilities) -> float:
