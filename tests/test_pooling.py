@@ -45,6 +45,16 @@ def test_bits_do_not_depend_on_threads(algorithm, kernel, keywords, layout):
     check_on_any_threads(Call("pooling", arguments))
 
 
+@pytest.mark.parametrize(
+    ("channels", "dtype", "algorithm", "fill"),
+    [(288, "f32", "max", "special"), (448, "s8", "avg_exclude_padding", "bits")],
+)
+def test_wide_pixels(channels, dtype, algorithm, fill):
+    src = Operand((2, channels, 7, 10), dtype, fill, channels_last(4))
+    arguments = {"src": src, "algorithm": algorithm, "kernel": 3, "strides": 2, "padding": 1}
+    check_on_any_threads(Call("pooling", arguments))
+
+
 def test_the_maximum_of_nans_is_nan():
     src = np.full((1, 2, 3, 3), np.nan, np.float32)
     src[0, 1, 1:] = np.inf

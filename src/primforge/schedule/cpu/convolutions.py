@@ -138,10 +138,9 @@ def _in_bursts(stage: WindowProduct, tiling: Tiling, cpu: Capabilities) -> Tilin
         return None
     whole, most = sizes.groups // tiling.lanes, cpu.registers * 3 // 4
     vectors = max(each for each in range(1, most + 1) if whole % each == 0)
-    shares_little = sizes.taps[-1] <= (2 if stage.kind == "max" else 3) * stride
     source = stored(stage, stage.maths.left)
     is_far = 2 * source.dtype.bytes_for(source.layout.span()[1]) > _BEYOND_THE_CACHES
-    pays = shares_little or (is_far and sizes.taps[-1] <= 3 * stride)
+    pays = sizes.taps[-1] <= (3 if is_far else 2) * stride
     return tiling._replace(vectors=vectors) if pays and vectors >= 4 else None
 
 
