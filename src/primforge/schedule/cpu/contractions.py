@@ -31,6 +31,8 @@ _TALLEST_DECODING = 4
 _MOST_ROWS_TO_DECODE_FOR = 16
 _STREAMING_DISTANCE = 8192
 """How many bytes a lone strip fetches ahead of itself."""
+_STAGING_DISTANCE = 4096
+"""Likewise for the staging of rows."""
 _IN_PANELS = ("packed", "decoded", "staged from panels")
 _SHORT_EPILOGUE = 8
 _FEW_ROWS = 3
@@ -116,7 +118,9 @@ def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilitie
     block = max(unit, cpu.level2_bytes // 4 // (min(chunk, depth) * size) // unit * unit)
     block = min(block, round_up(512, unit))
     group = block * (1 if recipe.left == "in place" else max(1, 512 // block))
-    per_task = even_block(strips, 256 // height)
+    # Each task stages the right side for itself, so it takes as many rows as it can keep sums for.
+    is_tall = recipe.left == "in place" and not in_place
+    per_task = even_block(strips, (1024 if is_tall else 256) // height)
     # Cut columns first, so that no two threads read or stage the same part of the right side.
     pieces = ceiling(wanted, ceiling(strips, per_task))
     if ceiling(columns, group) < pieces:
@@ -226,11 +230,25 @@ def _recipe(
     prefetches = ceiling(ceiling(turn, CACHE_LINE), 1 if strips == 1 else 2 if strips < 4 else 4)
     if right not in _IN_PANELS or (strips == 1 and right != "decoded"):
         prefetches = 0
+    if right == "staged" and strips >= unroll and _comes_from_afar(product, cpu):
+        prefetches = ceiling(_right_bytes(product, vectors * lanes), CACHE_LINE)
     return OuterRecipe(
         maths, patterns, heights, vectors, left,
         right, unroll, prefetches, *_epilogue(product, patterns, cpu),
         dot, word, strips == 1,
     )  # fmt: skip
+
+
+def _comes_from_afar(product: Product, cpu: Capabilities) -> bool:
+    """Whether the right side lies in plain rows, and is too large to be in the second cache."""
+    number = product.main_operand(product.maths.right)
+    return (
+        product.names[number] == operand_names(product.maths.right)[0]
+        and product.columns.steps[number] == 1
+        and isinstance(product.depth.steps[number], int)
+        and _right_bytes(product, product.depth.extent * product.columns.extent)
+        > cpu.level2_bytes // 2
+    )
 
 
 def _for_a_matrix_unit(recipe: OuterRecipe, product: Product, cpu: Capabilities) -> OuterRecipe:
@@ -249,7 +267,7 @@ def _for_a_matrix_unit(recipe: OuterRecipe, product: Product, cpu: Capabilities)
         heights=(matrix_unit.HEIGHT,),
         left=left,
         prefetches=ceiling(turn, CACHE_LINE * min(strips, 4))
-        if recipe.prefetches and strips > 1
+        if recipe.right in _IN_PANELS and strips > 1
         else 0,
         is_lone=False,
         on_matrix_unit=True,
@@ -321,6 +339,8 @@ def _launch(
         "run": product.decoded_run(),
         "packed_depth": step.stride // width if isinstance(step, Dimension) else 0,
         "prefetch_pace": ceiling(_right_bytes(product, width), blocks.strips),
+        "strip_share": (1 << outer_product.SHARE_BITS) // blocks.strips,
+        "rows_ahead": ceiling(_STAGING_DISTANCE, max(_right_bytes(product, blocks.block),1)),
         "prefetch_distance": _STREAMING_DISTANCE * (strips == 1),
     })  # fmt: skip
     batch = [axis.extent for axis in product.batch]

@@ -37,6 +37,8 @@ from primforge.schedule.operands import Known
 
 _PIPELINED_SUMS = 8
 """Two multiply-add units, with a latency of four."""
+SHARE_BITS = 16
+"""Of the fraction in the argument "strip_share"."""
 
 
 class OuterProduct(Workspace):
@@ -155,6 +157,8 @@ class OuterProduct(Workspace):
         kernel, lines = self.kernel, self.recipe.prefetches
         if not lines or strip is None:
             return lambda _: None
+        if self.recipe.right == "staged":
+            return self.row_prefetcher(column, strip)
         pace, depth = kernel.argument("prefetch_pace"), self.chunk.stop - self.chunk.first
         distance = self.packed_bytes(self.next_block()) + strip * depth * pace
         fixed = kernel.argument("prefetch_distance")
@@ -163,6 +167,23 @@ class OuterProduct(Workspace):
         def prefetch(step: Expr) -> None:
             for line in range(lines):
                 kernel.prefetch(advance(advance(ahead, step * pace), line * CACHE_LINE), 2)
+
+        return prefetch
+
+    def row_prefetcher(self, column: Expr, strip: Expr) -> Callable[[Expr], None]:
+        """Staging reads a short piece of many rows, which no hardware foresees."""
+        kernel, (_, first, stop), (_, start, end) = self.kernel, self.block, self.chunk
+        goes_on = stop < self.group.stop
+        column += where(goes_on | self.is_last_chunk(), stop, self.group.first) - first
+        top = where(goes_on, start, where(self.is_last_chunk(), 0, end))
+        ahead = kernel.let(self.operands.address(self.right_name, self.at(ZERO, column, top)))
+        line = self.packed_bytes(integer(self.operands.stride(self.right_name, self.depth_axis)))
+        share, before = kernel.argument("strip_share"), kernel.let(strip * (end - start))
+
+        def prefetch(step: Expr) -> None:
+            row = advance(ahead, ((before + step) * share >> SHARE_BITS) * line)
+            for number in range(self.recipe.prefetches):
+                kernel.prefetch(advance(row, number * CACHE_LINE), 2)
 
         return prefetch
 

@@ -18,7 +18,7 @@ from primforge.schedule.cpu.narrowing import as_operand, operand_type
 from primforge.schedule.cpu.operands import Operands
 from primforge.schedule.cpu.panels import Panels
 from primforge.schedule.cpu.sweeps import Range
-from primforge.schedule.cpu.vectors import ZERO, interleave, spans
+from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO, Span, interleave, spans
 from primforge.schedule.operands import Position
 from primforge.schedule.patterns import Pattern
 
@@ -163,10 +163,45 @@ class Workspace:
         if source == "staged" and self.width % lanes == 0 and lanes > self.lanes:
             return self._stage_words()
         staged = block._replace(first=ragged) if source == "in place" else block
+        if source == "staged" and not self.dot and self._has_plain_rows():
+            self._copy_panels(ragged)
+            staged = block._replace(first=ragged)
         with kernel.when(staged.first < staged.stop):
             ranges, lanes = (self.chunk, staged), min(lanes, self.width & -self.width)
             self._stage(self.maths.right, source, ranges, self.staged_right, dtype, lanes)
         return self._interleave() if self.dot else None
+
+    def _has_plain_rows(self) -> bool:
+        steps = self.operands.patterns[self.right_name].steps
+        is_alone = len(operand_names(self.maths.right)) == 1 and self.right_stored.storage_bits >= 8
+        return is_alone and (steps[self.column_axis], steps[self.depth_axis]) == ("unit", "any")
+
+    def _ask_for_a_later_row(self, column: Expr, depth: Expr, columns: int) -> None:
+        """No hardware foresees short pieces of many rows."""
+        later = self.at(ZERO, column, depth + self.kernel.argument("rows_ahead"))
+        start = self.operands.address(self.right_name, later)
+        for at in range(0, self.right_stored.bytes_for(columns), CACHE_LINE):
+            self.kernel.prefetch(advance(start, at), 1)
+
+    def _copy_panels(self, ragged: Expr) -> None:
+        """Those that are whole."""
+        kernel, operands, span = self.kernel, self.operands, Span(self.column_axis, self.lanes)
+        panel = self.width * kernel.argument("panel_depth")
+        with (
+            kernel.when(self.block.first < ragged),
+            kernel.loop(*self.chunk[1:], never_empty=True) as depth,
+        ):
+            place = kernel.variable(self.staged_right(depth, self.block.first))
+            with kernel.loop(
+                self.block.first, ragged, self.width, never_empty=True, is_short=True
+            ) as column:
+                line = place.get()
+                self._ask_for_a_later_row(column, depth, self.width)
+                for at in range(0, self.width, self.lanes):
+                    position = self.at(ZERO, column + at, depth)
+                    (value,) = operands.evaluate([self.maths.right], position, span, {})
+                    kernel.store(advance(line, at, self.staged_type), value)
+                place.set(advance(line, panel, self.staged_type))
 
     def _stage_words(self) -> None:
         """Contiguous rows are interleaved on their way, a whole register of each at a time."""
@@ -174,6 +209,8 @@ class Workspace:
         with kernel.loop(*self.chunk[1:], steps, never_empty=True) as depth:
             lines = [kernel.let(lesser(depth + step, self.chunk.stop - 1)) for step in range(steps)]
             for column, span in spans(kernel, *self.block, [self.lanes * steps]):
+                for line in lines if self._has_plain_rows() else ():
+                    self._ask_for_a_later_row(column, line, span.lanes)
                 rows = [
                     self.operands.evaluate([side], self.at(ZERO, column, line), span, {})[0]
                     for line in lines
