@@ -10,6 +10,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+from primforge.core.dtypes import INDEX
 from primforge.core.layout import Dimension
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr
@@ -235,8 +236,26 @@ def _recipe(
     return OuterRecipe(
         maths, patterns, heights, vectors, left,
         right, unroll, prefetches, *_epilogue(product, patterns, cpu),
-        dot, word, strips == 1,
+        dot, word, strips == 1, _distant(product, cpu),
     )  # fmt: skip
+
+
+def _distant(product: Product, cpu: Capabilities) -> tuple[str, ...]:
+    writes, count = (
+        product.maths.writes,
+        product.matrices * product.rows.extent * product.columns.extent,
+    )
+    used = {name for write in writes for name in (write.name, *operand_names(write.value))}
+    return tuple(
+        name
+        for number, name in enumerate(product.names)
+        if name in used
+        and product.columns.steps[number] == 1
+        and isinstance(product.rows.steps[number], int)
+        and product.rows.steps[number] != 0
+        and (dtype := product.stage.accesses[name].dtype) is not INDEX
+        and dtype.bytes_for(count) > cpu.level2_bytes
+    )
 
 
 def _comes_from_afar(product: Product, cpu: Capabilities) -> bool:

@@ -102,6 +102,7 @@ class OuterProduct(Workspace):
             ):
                 if self.sums_columns and recipe.is_lone and not self.takes_ones(height):
                     self.multiply_tile([], column, ragged, None)
+                self.ask_for_the_epilogue(rows, column)
                 lefts = [self.left_row(top + row) for row in range(height)]
                 if recipe.right == "decoded":
                     totals = self.decode_and_multiply(lefts, top, column, number)
@@ -111,6 +112,20 @@ class OuterProduct(Workspace):
         pending = block._replace(first=ragged) if recipe.finishes_in_registers else block
         with kernel.when(last & (pending.first < pending.stop)):
             self.finish(rows, pending)
+
+    def ask_for_the_epilogue(self, rows: Range, column: Expr) -> None:
+        """What a tile will read and write arrives while it is multiplied."""
+        kernel, operands = self.kernel, self.operands
+        if not self.recipe.distant:
+            return
+        with (
+            kernel.when(self.is_last_chunk()),
+            kernel.loop(*rows[1:], never_empty=True, is_short=True) as row,
+        ):
+            for name in self.recipe.distant:
+                start = operands.address(name, self.at(row, column, ZERO))
+                for at in range(0, operands.patterns[name].dtype.bytes_for(self.width), CACHE_LINE):
+                    kernel.prefetch(advance(start, at), 1)
 
     def takes_ones(self, height: int) -> bool:
         """Whether a tile sums its columns as it goes, which spares a pass over the panel."""

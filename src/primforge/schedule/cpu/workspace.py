@@ -46,6 +46,8 @@ class OuterRecipe(NamedTuple):
     """Of the right side's panels."""
     is_lone: bool = False
     """A task has one strip, with room for a further row."""
+    distant: tuple[str, ...] = ()
+    """The epilogue's tensors that lie in rows, and are too large to be in the second cache."""
     on_matrix_unit: bool = False
 
 
