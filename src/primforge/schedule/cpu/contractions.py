@@ -237,6 +237,7 @@ def _recipe(
         maths, patterns, heights, vectors, left,
         right, unroll, prefetches, *_epilogue(product, patterns, cpu),
         dot, word, strips == 1, _distant(product, cpu),
+        left == "in place" and strips > 1 and _has_distant_rows(product, cpu),
     )  # fmt: skip
 
 
@@ -256,6 +257,15 @@ def _distant(product: Product, cpu: Capabilities) -> tuple[str, ...]:
         and (dtype := product.stage.accesses[name].dtype) is not INDEX
         and dtype.bytes_for(count) > cpu.level2_bytes
     )
+
+
+def _has_distant_rows(product: Product, cpu: Capabilities) -> bool:
+    """Whether the left side lies in rows, beyond the second cache, and has few panels to meet."""
+    number = product.main_operand(product.maths.left)
+    count = product.matrices * product.rows.extent * product.depth.extent
+    size = product.stage.accesses[product.names[number]].dtype.bytes_for(count)
+    is_narrow = product.columns.extent < 4 * min(product.depth.extent, 64)
+    return product.depth.steps[number] == 1 and size > cpu.level2_bytes and is_narrow
 
 
 def _comes_from_afar(product: Product, cpu: Capabilities) -> bool:
@@ -346,6 +356,7 @@ def _launch(
     blocks = _blocks(product, recipe, strips, cpu)
     areas, scratch_bytes = _scratch(product, recipe, blocks, width)
     step = product.columns.steps[product.main_operand(product.maths.right)]
+    down = product.rows.steps[product.main_operand(product.maths.left)]
     arguments.update(areas.items())
     arguments.update({
         ("block", len(product.batch) + 1): blocks.group,
@@ -360,6 +371,7 @@ def _launch(
         "prefetch_pace": ceiling(_right_bytes(product, width), blocks.strips),
         "strip_share": (1 << outer_product.SHARE_BITS) // blocks.strips,
         "rows_ahead": ceiling(_STAGING_DISTANCE, max(_right_bytes(product, blocks.block),1)),
+        "next_strip": down * (rows // strips) if isinstance(down, int) else 0,
         "prefetch_distance": _STREAMING_DISTANCE * (strips == 1),
     })  # fmt: skip
     batch = [axis.extent for axis in product.batch]

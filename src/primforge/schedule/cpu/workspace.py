@@ -48,6 +48,8 @@ class OuterRecipe(NamedTuple):
     """A task has one strip, with room for a further row."""
     distant: tuple[str, ...] = ()
     """The epilogue's tensors that lie in rows, and are too large to be in the second cache."""
+    fetches_left: bool = False
+    """Each strip asks for the next: rows that are read in turns mislead the hardware."""
     on_matrix_unit: bool = False
 
 
