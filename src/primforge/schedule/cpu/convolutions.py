@@ -9,7 +9,7 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from primforge.core.dtypes import F32, S32, S64
+from primforge.core.dtypes import F32, INDEX, S32, S64
 from primforge.core.layout import Dimension
 from primforge.ir.capabilities import Capabilities, DotProduct
 from primforge.ir.expr import Expr, constant
@@ -285,6 +285,7 @@ class _Fitting:
             return recipe._replace(sliding=sliding, height=min(height, 4) if sliding else height)
         has_panels = self.weights.has_panels
         is_large = self.depth * self.columns * self.weight_bytes > cpu.level2_bytes // 2
+        is_narrow = math.prod(self.sizes.taps) == 1 and self.columns <= min(128, self.sizes.depth)
         return recipe._replace(
             height=matrix_unit.HEIGHT if self.on_matrix_unit else height,
             unroll=2 if is_fused and has_panels and self.padded % (2 * self.steps) == 0 else 1,
@@ -293,6 +294,18 @@ class _Fitting:
             has_chunks=self.chunk < self.depth,
             prefetches=is_large and has_panels and not (stage.flipped or self.on_matrix_unit),
             spread=spread,
+            fetches_source=is_narrow and not self.planes.is_staged,
+            in_rows=() if blocks.finishing or self.on_matrix_unit else self.in_rows(blocks),
+        )
+
+    def in_rows(self, blocks: BlockRecipe) -> tuple[str, ...]:
+        axes = self.stage.axes
+        return tuple(
+            name
+            for name, dtype, steps, _ in blocks.patterns
+            if name in self.planes.finished
+            and dtype is not INDEX
+            and (steps[axes.result[-1]], steps[axes.column]) == ("any", "unit")
         )
 
     def sliding(self) -> Sliding | None:
@@ -354,7 +367,7 @@ class _Fitting:
         }
 
     def prefetching(self, recipe: WindowRecipe, block: Block, panels: int) -> dict[Hashable, int]:
-        """The bytes of weights to fetch in each turn, and the last place to start from.
+        """Among others, the bytes of weights to fetch in each turn, and the last place to start.
 
         Fetching from a page that is not mapped is slow each time, so it keeps within the weights.
         """
@@ -366,7 +379,14 @@ class _Fitting:
         pace = min(round(turn / max(0.75 * strips, 1)), CACHE_LINE)
         fetched = pace * strips * panels * self.chunk * self.weight_bytes / turn
         whole = self.sizes.groups * self.columns * self.depth * self.weight_bytes
-        return {"prefetch_pace": pace, "last_prefetch": max(0, whole - int(fetched))}
+        stage = self.stage
+        pixel = self.stride_of(operand_names(stage.maths.left)[0], stage.axes.source[-1])
+        return {
+            "prefetch_pace": pace,
+            "last_prefetch": max(0, whole - int(fetched)),
+            "next_strip": recipe.height * stage.windows[-1].stride * pixel,
+            "has_distant_result": self.bytes_moved()[1] > self.cpu.level2_bytes,
+        }
 
     def bytes_moved(self) -> list[int]:
         """Of the source and of the result."""

@@ -25,7 +25,7 @@ from primforge.ir.kernel import (
 )
 from primforge.maths.conversions import storage_type
 from primforge.schedule.cpu.gathers import gather
-from primforge.schedule.cpu.vectors import ZERO, Span, load_span, store_span
+from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO, Span, load_span, store_span
 from primforge.schedule.operands import Gather, Known, OperandsBase, Position, moved
 from primforge.schedule.patterns import Blocked, Pattern, Stride
 
@@ -120,6 +120,12 @@ class Operands(OperandsBase[Span]):
             place = moved(position, span.axis, position[span.axis] + lane)
             kernel.store(advance(buffer, lane, stored), self.load(name, place))
         return kernel.load(buffer, stored, span.lanes)
+
+    def prefetch(self, name: str, position: Position, count: int) -> None:
+        """Ask for so many contiguous elements, which need not exist."""
+        start = self.address(name, position)
+        for at in range(0, self.patterns[name].dtype.bytes_for(count), CACHE_LINE):
+            self.kernel.prefetch(advance(start, at), 1)
 
     def gather(self, read: Gather, position: Position, span: Span) -> Expr:
         return gather(self, read, position, span)

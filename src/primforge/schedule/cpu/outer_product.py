@@ -123,9 +123,7 @@ class OuterProduct(Workspace):
             kernel.loop(*rows[1:], never_empty=True, is_short=True) as row,
         ):
             for name in self.recipe.distant:
-                start = operands.address(name, self.at(row, column, ZERO))
-                for at in range(0, operands.patterns[name].dtype.bytes_for(self.width), CACHE_LINE):
-                    kernel.prefetch(advance(start, at), 1)
+                operands.prefetch(name, self.at(row, column, ZERO), self.width)
 
     def takes_ones(self, height: int) -> bool:
         """Whether a tile sums its columns as it goes, which spares a pass over the panel."""

@@ -100,6 +100,11 @@ class WindowProducts(Strips):
                         functools.partial(self.right, advance(line, self.line * step, stored)),
                     )
                 cursor.set(advance(line, self.line * turn, stored))
+                for start in starts if recipe.fetches_source else ():
+                    if start is not None:
+                        kernel.prefetch(
+                            advance(start, at + self.argument("next_strip"), self.source_type), 1
+                        )
                 if recipe.prefetches:
                     kernel.prefetch(ahead := self.ahead.get(), 2)
                     self.ahead.set(advance(ahead, self.argument("prefetch_pace")))

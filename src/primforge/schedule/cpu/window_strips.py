@@ -57,6 +57,10 @@ class WindowRecipe(NamedTuple):
     """The weights."""
     spread: int = 1
     """Each column has so many lanes, whose sums are added up last."""
+    fetches_source: bool = False
+    """Each strip asks for the next: pixels that are read in turns mislead the hardware."""
+    in_rows: tuple[str, ...] = ()
+    """The epilogue's tensors that a tile asks for before it is multiplied, if they are large."""
 
 
 class Strip(NamedTuple):
@@ -253,7 +257,20 @@ class Strips(Blocks):
 
     def pass_over_block(self, strip: Strip, multiply: Callable[[Expr], list[list[Expr]]]) -> None:
         with self.kernel.loop(*self.block[1:], self.width, never_empty=True) as column:
+            self.ask_for_the_epilogue(strip, column)
             self.deliver(self.completed(multiply(column), column), strip, column)
+
+    def ask_for_the_epilogue(self, strip: Strip, column: Expr) -> None:
+        kernel, operands = self.kernel, self.operands
+        if not self.recipe.in_rows:
+            return
+        with (
+            kernel.when(self.is_last_chunk() & (self.argument("has_distant_result") != 0)),
+            kernel.loop(0, strip.rows, never_empty=True, is_short=True) as row,
+        ):
+            position = self.pixel(strip.index_of(row), column)
+            for name in self.recipe.in_rows:
+                operands.prefetch(name, position, self.width)
 
     def deliver(self, totals: list[list[Expr]], strip: Strip, column: Expr) -> None:
         """Add the earlier chunks' sums, then write the result or keep the sums for later."""

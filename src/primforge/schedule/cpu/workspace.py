@@ -18,7 +18,7 @@ from primforge.schedule.cpu.narrowing import as_operand, operand_type
 from primforge.schedule.cpu.operands import Operands
 from primforge.schedule.cpu.panels import Panels
 from primforge.schedule.cpu.sweeps import Range
-from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO, Span, interleave, spans
+from primforge.schedule.cpu.vectors import ZERO, Span, interleave, spans
 from primforge.schedule.operands import Position
 from primforge.schedule.patterns import Pattern
 
@@ -183,9 +183,7 @@ class Workspace:
     def _ask_for_a_later_row(self, column: Expr, depth: Expr, columns: int) -> None:
         """No hardware foresees short pieces of many rows."""
         later = self.at(ZERO, column, depth + self.kernel.argument("rows_ahead"))
-        start = self.operands.address(self.right_name, later)
-        for at in range(0, self.right_stored.bytes_for(columns), CACHE_LINE):
-            self.kernel.prefetch(advance(start, at), 1)
+        self.operands.prefetch(self.right_name, later, columns)
 
     def _copy_panels(self, ragged: Expr) -> None:
         """Those that are whole."""
