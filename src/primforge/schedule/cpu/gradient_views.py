@@ -23,9 +23,9 @@ def as_sum_over_pixels(product: Product) -> WindowProduct | None:
     is_plain = maths.left.operation == maths.right.operation == "operand" and not maths.may_round
     if not is_plain or product.batch or not maths.total.dtype.is_float:
         return None
-    width = min(rows.extent, columns.extent)
+    width, length = sorted((rows.extent, columns.extent))
     # Its sums pass through a plane on their way out, which only a long depth pays for.
-    if depth.extent < max(_LEAST_DEPTH, width // 2) or width < _LEAST_WIDTH:
+    if depth.extent < max(_LEAST_DEPTH, 4 * length) or width < _LEAST_WIDTH:
         return None
     left, right = map(product.main_operand, maths[:2])
     is_blocked = any(isinstance(step, Dimension) for axis in product.axes for step in axis.steps)
