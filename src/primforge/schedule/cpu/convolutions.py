@@ -193,6 +193,12 @@ def _block(planes: Planes, tiling: Tiling, chunked: bool, wanted: int) -> Block:
     weights = math.prod(sizes.taps) * sizes.depth
     channels = share if tiling.lane_groups else sizes.depth
     block = _within_memory(planes, planes.block(pixels, share), channels)
+    if tiling.lane_groups and planes.flat and not planes.is_staged:
+        # Cores that wrote parts of the same pixels would prefetch each other's lines.
+        for fewest, enough in ((48, wanted), (24, min(wanted, 2 * cpu.cores))):
+            while block.pixels >= fewest and math.prod(planes.tasks(block, columns)) < enough:
+                block = planes.block(block.pixels // 2, block.columns)
+        wanted = min(wanted, cpu.cores)
     # Each cut has the other side read once more, so cut whichever is the larger.
     while (tasks := math.prod(planes.tasks(block, columns))) < wanted:
         by_columns = weights * block.columns * size > block.pixels * per_pixel
