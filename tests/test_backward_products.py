@@ -200,7 +200,7 @@ def test_matmul_sums_over_what_was_broadcast(left, right):
 
 
 @pytest.mark.skipif(ENGINE != "cpu", reason="it is about the CPU's schedules")
-@pytest.mark.parametrize(("dtype", "rows"), [("f32", 301), ("bf16", 302), ("bf16", 301)])
+@pytest.mark.parametrize(("dtype", "rows"), [("f32", 601), ("bf16", 602), ("bf16", 601)])
 def test_a_large_matrix_of_weights_transposes_nothing(dtype, rows):
     shapes = {"diff_dst": (rows, 150), "src": (rows, 131), "weights": (131, 150)}
     arguments = {name: Operand(shape, dtype) for name, shape in shapes.items()}
