@@ -7,6 +7,7 @@ import importlib
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,21 +17,23 @@ import primforge as pf
 from primforge import schedule
 from primforge.api.operations import BACKWARD, OPERATIONS
 from primforge.bench import reference
+from primforge.targets.cpu import instruction_sets
 from tests.support.catalogue import PRIMITIVES, dice_for
 from tests.support.compare import (
     ENGINE,
     Call,
+    Configuration,
     Operand,
     Strided,
     assert_same,
     sample,
 )
-from tests.support.encodings import grouped_call, packed_call
+from tests.support.encodings import grouped_call, grouped_matmuls, packed_call, packed_matmuls
 from tests.support.gradients import Case, check_against_the_reference
 from tests.support.guarded import check_guarded, guarded, guarded_bytes
 from tests.support.layers import WINOGRAD_LAYERS, Layer
 from tests.support.processes import CHECKOUT, run_python
-from tests.support.strategies import MULTIPLIER
+from tests.support.strategies import MULTIPLIER, SEED, Dice
 
 ON_CPU = ENGINE == "cpu"
 BY_COLUMNS = Strided((1, 0))
@@ -154,6 +157,33 @@ def test_random_problems(name, configuration, at_end):
     for dice in dice_for(name, configuration, 2 * MULTIPLIER):
         call = PRIMITIVES[name].build(dice, styles=["function", "class"])
         check_guarded(call, configuration, at_end)
+
+
+@pytest.mark.skipif(not ON_CPU, reason="it is about the CPU's schedules")
+def test_tensors_that_are_beyond_the_second_cache(monkeypatch):
+    """With a tiny one, small problems are staged and prefetched as large ones are."""
+    row = instruction_sets.choose()
+    tiny = replace(row.capabilities, level1_bytes=4096, level2_bytes=512, cores=5)
+    monkeypatch.setattr(instruction_sets, "choose", lambda: replace(row, capabilities=tiny))
+    residual = [reference.Binary("add", Operand((45, 83), "s4"))]
+    calls = [
+        product(45, 141, 83, post_ops=residual, dropout=reference.Dropout(0.5, 7)),
+        grouped_call((1, 0, 29), 35, 21, weights={"role": "fixed"}),
+        Layer((2, 48, 5, 7), 35, 1).call(),
+    ]
+    for kind in range(round(MULTIPLIER)):
+        dice = Dice(f"{SEED} {kind}", 0)
+        calls += [PRIMITIVES[name].build(dice) for name in ("matmul", "convolution", "pooling")]
+        calls += [grouped_matmuls.build(dice, kind % 2), packed_matmuls.build(dice)]
+    for number, call in enumerate(calls):
+        check_guarded(call, Configuration(), at_end=number % 2 == 0)
+
+
+@pytest.mark.parametrize(("source", "stored"), [("bf16", "bf16"), ("u8", "s8")])
+def test_narrow_weights_that_are_the_same_in_every_column(source, stored):
+    weights = Operand((67, 128), stored, placement=Strided(steps=(1, 0)))
+    call = Call("matmul", {"src": Operand((33, 67), source), "weights": weights, "dtype": "f32"})
+    assert check_guarded(call, Configuration(), at_end=True)
 
 
 @either_end

@@ -157,6 +157,31 @@ def test_narrow_types_use_the_rows_instructions(row, types, rows):
         assert not [line for line in hot if VECTOR_REGISTER.search(line) and STACK.search(line)]
 
 
+@every_row
+def test_asking_for_the_next_strip_spills_no_address(row):
+    launch = launch_of(row, 20_000, 128, 16, "packed")
+    assert launch.recipe.fetches_left
+    assert not spills_of(launch, row, multiply_add_pattern(row))
+
+
+@every_row
+def test_a_wide_pixel_is_pooled_in_registers(row):
+    inputs = {"src": Placed(F32, Arrangement((0, 2, 3, 1)).layout((1, 384, 9, 9)))}
+    request, _ = parse(OPERATIONS["pooling"], ("max", 3, 2, 1, 1, False), dict(inputs), {})
+    _, plan = resolve(request, inputs, {})
+    (launch,) = schedule_plan(plan, row.capabilities, general_only=False).launches
+    assert launch.recipe.height == 1
+    assert not spills_of(launch, row, "v?maxps|fcmgt")
+
+
+def spills_of(launch, row, instruction):
+    """Of any register, in the innermost loops that have this instruction."""
+    text = compiler.assembly([launch.generate(launch.recipe, row.capabilities)], row)
+    loops = [it for it in innermost_loops(text) if any(re.match(instruction, at) for at in it)]
+    assert loops
+    return [line for loop in loops for line in loop if STACK.search(line)]
+
+
 def bare_tile(row, rows, columns):
     kernel, lanes = ir.Kernel("tile"), row.capabilities.lanes(F32)
     left, right, result = (kernel.argument(name, POINTER) for name in ("left", "right", "result"))

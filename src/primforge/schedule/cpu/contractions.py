@@ -171,13 +171,17 @@ def _left_source(
     return _staging(side, patterns, len(product.batch), len(product.batch) + 2, rows)
 
 
+def _in_the_epilogue(product: Product) -> set[str]:
+    writes = product.maths.writes
+    return {name for write in writes for name in (write.name, *operand_names(write.value))}
+
+
 def _epilogue(
     product: Product, patterns: tuple[Pattern, ...], cpu: Capabilities
 ) -> tuple[bool, tuple[int, ...]]:
     """Whether it runs in registers, and its widths."""
-    writes, axis = product.maths.writes, len(product.batch) + 1
-    values = [write.value for write in writes]
-    used = {name for value in values for name in operand_names(value)} | {w.name for w in writes}
+    used, axis = _in_the_epilogue(product), len(product.batch) + 1
+    values = [write.value for write in product.maths.writes]
     epilogue, bits = (
         [each for each in patterns if each.name in used],
         product.maths.total.dtype.bits,
@@ -242,11 +246,8 @@ def _recipe(
 
 
 def _distant(product: Product, cpu: Capabilities) -> tuple[str, ...]:
-    writes, count = (
-        product.maths.writes,
-        product.matrices * product.rows.extent * product.columns.extent,
-    )
-    used = {name for write in writes for name in (write.name, *operand_names(write.value))}
+    used = _in_the_epilogue(product)
+    count = product.matrices * product.rows.extent * product.columns.extent
     return tuple(
         name
         for number, name in enumerate(product.names)
@@ -272,8 +273,7 @@ def _comes_from_afar(product: Product, cpu: Capabilities) -> bool:
     """Whether the right side lies in plain rows, and is too large to be in the second cache."""
     number = product.main_operand(product.maths.right)
     return (
-        product.names[number] == operand_names(product.maths.right)[0]
-        and product.columns.steps[number] == 1
+        product.columns.steps[number] == 1
         and isinstance(product.depth.steps[number], int)
         and _right_bytes(product, product.depth.extent * product.columns.extent)
         > cpu.level2_bytes // 2
@@ -299,6 +299,8 @@ def _for_a_matrix_unit(recipe: OuterRecipe, product: Product, cpu: Capabilities)
         if recipe.right in _IN_PANELS and strips > 1
         else 0,
         is_lone=False,
+        distant=(),
+        fetches_left=False,
         on_matrix_unit=True,
     )
 
@@ -370,7 +372,7 @@ def _launch(
         "packed_depth": step.stride // width if isinstance(step, Dimension) else 0,
         "prefetch_pace": ceiling(_right_bytes(product, width), blocks.strips),
         "strip_share": (1 << outer_product.SHARE_BITS) // blocks.strips,
-        "rows_ahead": ceiling(_STAGING_DISTANCE, max(_right_bytes(product, blocks.block),1)),
+        "rows_ahead": ceiling(_STAGING_DISTANCE, max(_right_bytes(product, blocks.block), 1)),
         "next_strip": down * (rows // strips) if isinstance(down, int) else 0,
         "prefetch_distance": _STREAMING_DISTANCE * (strips == 1),
     })  # fmt: skip

@@ -136,7 +136,9 @@ def _in_bursts(stage: WindowProduct, tiling: Tiling, cpu: Capabilities) -> Tilin
     sizes, stride = Sizes.of(stage), stage.windows[-1].stride
     if operand_names(stage.maths.right) or sizes.groups % tiling.lanes:
         return None
-    whole, most = sizes.groups // tiling.lanes, cpu.registers * 3 // 4
+    whole = sizes.groups // tiling.lanes
+    # With narrow vectors the code generator runs ahead with the loads of a wider tile, and spills.
+    most = cpu.registers * 3 // 4 if cpu.vector_bytes > 16 else 8
     vectors = max(each for each in range(1, most + 1) if whole % each == 0)
     source = stored(stage, stage.maths.left)
     is_far = 2 * source.dtype.bytes_for(source.layout.span()[1]) > _BEYOND_THE_CACHES
@@ -300,7 +302,7 @@ class _Fitting:
             has_chunks=self.chunk < self.depth,
             prefetches=is_large and has_panels and not (stage.flipped or self.on_matrix_unit),
             spread=spread,
-            fetches_source=is_narrow and not self.planes.is_staged,
+            fetches_source=is_narrow and not (self.planes.is_staged or self.on_matrix_unit),
             in_rows=() if blocks.finishing or self.on_matrix_unit else self.in_rows(blocks),
         )
 

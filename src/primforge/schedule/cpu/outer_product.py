@@ -244,8 +244,11 @@ class OuterProduct(Workspace):
             for offset in range(recipe.unroll):
                 step(index + offset * steps)
             prefetch(index)
-            for left in lefts if recipe.fetches_left else ():
-                kernel.prefetch(left(index + kernel.argument("next_strip")), 1)
+            if recipe.fetches_left:
+                # Seen through, this sum would give each row a second address, and spill them.
+                below = kernel.let(opaque(index + kernel.argument("next_strip")))
+                for left in lefts:
+                    kernel.prefetch(left(below), 1)
         if recipe.unroll * steps > 1:
             with kernel.loop(whole, depth, steps, is_short=True) as index:
                 # Whatever pads the last word, a NaN even, must not count.

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from primforge.core.dtypes import POINTER, S32, U32
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, constant, dot_add, greater, lesser, where
-from primforge.ir.kernel import Kernel, advance, broadcast, integer, reinterpret, shuffle
+from primforge.ir.kernel import Kernel, advance, broadcast, integer, opaque, reinterpret, shuffle
 from primforge.schedule.cpu.narrowing import ones, operand_type
 from primforge.schedule.cpu.sweeps import Range
 from primforge.schedule.cpu.vectors import ZERO, load_span, narrow, spans
@@ -100,11 +100,10 @@ class WindowProducts(Strips):
                         functools.partial(self.right, advance(line, self.line * step, stored)),
                     )
                 cursor.set(advance(line, self.line * turn, stored))
-                for start in starts if recipe.fetches_source else ():
-                    if start is not None:
-                        kernel.prefetch(
-                            advance(start, at + self.argument("next_strip"), self.source_type), 1
-                        )
+                if recipe.fetches_source:
+                    below = kernel.let(opaque(at + self.argument("next_strip")))
+                    for start in (each for each in starts if each is not None):
+                        kernel.prefetch(advance(start, below, self.source_type), 1)
                 if recipe.prefetches:
                     kernel.prefetch(ahead := self.ahead.get(), 2)
                     self.ahead.set(advance(ahead, self.argument("prefetch_pace")))

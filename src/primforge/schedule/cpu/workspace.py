@@ -37,7 +37,7 @@ class OuterRecipe(NamedTuple):
     right: Source
     unroll: int
     prefetches: int
-    """Lines of the next packed block to fetch in each turn of the unrolled loop."""
+    """Lines of the right side's next block to fetch in each turn of the unrolled loop."""
     finishes_in_registers: bool
     """The epilogue is short enough to repeat for each accumulator."""
     epilogue_widths: tuple[int, ...]
@@ -217,9 +217,10 @@ class Workspace:
                     self.operands.evaluate([side], self.at(ZERO, column, line), span, {})[0]
                     for line in lines
                 ]
+                rows = [broadcast(self._narrow(row), span.lanes) for row in rows]
                 lane = (column - self.block.first).cast(U64) % self.width
                 address = advance(self.staged_right(depth, column - lane.cast(S64)), lane, U32)
-                for number, words in enumerate(interleave([self._narrow(row) for row in rows])):
+                for number, words in enumerate(interleave(rows)):
                     kernel.store(advance(address, number * self.lanes, U32), words)
 
     def runs(self, decoder: Decoder, column: Expr) -> Iterator[Run]:
