@@ -372,7 +372,7 @@ def _launch(
         "packed_depth": step.stride // width if isinstance(step, Dimension) else 0,
         "prefetch_pace": ceiling(_right_bytes(product, width), blocks.strips),
         "strip_share": (1 << outer_product.SHARE_BITS) // blocks.strips,
-        "rows_ahead": ceiling(_STAGING_DISTANCE, max(_right_bytes(product, blocks.block), 1)),
+        "rows_ahead": ceiling(_STAGING_DISTANCE, _right_bytes(product, blocks.block)),
         "next_strip": down * (rows // strips) if isinstance(down, int) else 0,
         "prefetch_distance": _STREAMING_DISTANCE * (strips == 1),
     })  # fmt: skip
