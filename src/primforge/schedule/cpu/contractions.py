@@ -235,38 +235,32 @@ def _recipe(
     prefetches = ceiling(ceiling(turn, CACHE_LINE), 1 if strips == 1 else 2 if strips < 4 else 4)
     if right not in _IN_PANELS or (strips == 1 and right != "decoded"):
         prefetches = 0
-    if right == "staged" and strips >= unroll and _comes_from_afar(product, cpu):
+    if right == "staged" and strips > 1 and _comes_from_afar(product, cpu):
         prefetches = ceiling(_right_bytes(product, vectors * lanes), CACHE_LINE)
     return OuterRecipe(
         maths, patterns, heights, vectors, left,
         right, unroll, prefetches, *_epilogue(product, patterns, cpu),
-        dot, word, strips == 1, _distant(product, cpu),
-        left == "in place" and strips > 1 and _has_distant_rows(product, cpu),
+        dot, word, strips == 1, _in_rows(product, patterns) if strips > 1 else (),
+        left == "in place" and strips > 1 and _is_narrow(product),
     )  # fmt: skip
 
 
-def _distant(product: Product, cpu: Capabilities) -> tuple[str, ...]:
-    used = _in_the_epilogue(product)
-    count = product.matrices * product.rows.extent * product.columns.extent
+def _in_rows(product: Product, patterns: tuple[Pattern, ...]) -> tuple[str, ...]:
+    used, axis = _in_the_epilogue(product), len(product.batch)
     return tuple(
         name
-        for number, name in enumerate(product.names)
-        if name in used
-        and product.columns.steps[number] == 1
-        and isinstance(product.rows.steps[number], int)
-        and product.rows.steps[number] != 0
-        and (dtype := product.stage.accesses[name].dtype) is not INDEX
-        and dtype.bytes_for(count) > cpu.level2_bytes
+        for name, dtype, steps, _ in patterns
+        if name in used and dtype is not INDEX and steps[axis : axis + 2] == ("any", "unit")
     )
 
 
-def _has_distant_rows(product: Product, cpu: Capabilities) -> bool:
-    """Whether the left side lies in rows, beyond the second cache, and has few panels to meet."""
-    number = product.main_operand(product.maths.left)
-    count = product.matrices * product.rows.extent * product.depth.extent
-    size = product.stage.accesses[product.names[number]].dtype.bytes_for(count)
-    is_narrow = product.columns.extent < 4 * min(product.depth.extent, 64)
-    return product.depth.steps[number] == 1 and size > cpu.level2_bytes and is_narrow
+def _is_narrow(product: Product) -> bool:
+    """Whether a strip of the left side lies in rows, and meets too few panels to hide a miss."""
+    depth, along = (
+        product.depth.extent,
+        product.depth.steps[product.main_operand(product.maths.left)],
+    )
+    return along == 1 and depth > 64 and product.columns.extent < 256
 
 
 def _comes_from_afar(product: Product, cpu: Capabilities) -> bool:
@@ -299,7 +293,7 @@ def _for_a_matrix_unit(recipe: OuterRecipe, product: Product, cpu: Capabilities)
         if recipe.right in _IN_PANELS and strips > 1
         else 0,
         is_lone=False,
-        distant=(),
+        in_rows=(),
         fetches_left=False,
         on_matrix_unit=True,
     )
@@ -359,6 +353,9 @@ def _launch(
     areas, scratch_bytes = _scratch(product, recipe, blocks, width)
     step = product.columns.steps[product.main_operand(product.maths.right)]
     down = product.rows.steps[product.main_operand(product.maths.left)]
+    result_bytes = product.stage.accesses[product.maths.writes[0].name].dtype.bytes_for(
+        rows * columns
+    )
     arguments.update(areas.items())
     arguments.update({
         ("block", len(product.batch) + 1): blocks.group,
@@ -374,6 +371,7 @@ def _launch(
         "strip_share": (1 << outer_product.SHARE_BITS) // blocks.strips,
         "rows_ahead": ceiling(_STAGING_DISTANCE, _right_bytes(product, blocks.block)),
         "next_strip": down * (rows // strips) if isinstance(down, int) else 0,
+        "has_distant_result": product.matrices * result_bytes > cpu.level2_bytes,
         "prefetch_distance": _STREAMING_DISTANCE * (strips == 1),
     })  # fmt: skip
     batch = [axis.extent for axis in product.batch]

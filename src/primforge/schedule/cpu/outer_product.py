@@ -116,13 +116,13 @@ class OuterProduct(Workspace):
     def ask_for_the_epilogue(self, rows: Range, column: Expr) -> None:
         """What a tile will read and write arrives while it is multiplied."""
         kernel, operands = self.kernel, self.operands
-        if not self.recipe.distant:
+        if not self.recipe.in_rows:
             return
         with (
-            kernel.when(self.is_last_chunk()),
+            kernel.when(self.is_last_chunk() & (kernel.argument("has_distant_result") != 0)),
             kernel.loop(*rows[1:], never_empty=True, is_short=True) as row,
         ):
-            for name in self.recipe.distant:
+            for name in self.recipe.in_rows:
                 operands.prefetch(name, self.at(row, column, ZERO), self.width)
 
     def takes_ones(self, height: int) -> bool:

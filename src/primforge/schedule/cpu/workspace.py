@@ -46,8 +46,8 @@ class OuterRecipe(NamedTuple):
     """Of the right side's panels."""
     is_lone: bool = False
     """A task has one strip, with room for a further row."""
-    distant: tuple[str, ...] = ()
-    """The epilogue's tensors that lie in rows, and are too large to be in the second cache."""
+    in_rows: tuple[str, ...] = ()
+    """The epilogue's tensors that a tile asks for before it is multiplied, if they are large."""
     fetches_left: bool = False
     """Each strip asks for the next: rows that are read in turns mislead the hardware."""
     on_matrix_unit: bool = False
