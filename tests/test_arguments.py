@@ -162,6 +162,16 @@ def test_a_damaged_pickle(kind, state):
         _opened(kind, state)
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [{"scaling": range(10**15)}, {"permissions": (range(10**15),)}, {"permissions": range(10**15)}],
+)
+def test_an_endless_part_of_a_pickle_is_not_unpacked(damage):
+    state = pf.Reorder(pf.Desc((2, 3), "f32")).__getstate__()
+    with pytest.raises(pf.InvalidArgument, match="range in place of a tuple"):
+        _opened(pf.Reorder, state | damage)
+
+
 def test_a_damaged_pickle_cannot_bring_unchecked_indices_or_lose_a_tensor():
     state = pf.Matmul(sparse_matrix("csr", sparse_parts("csr")), SQUARE).__reduce__()[2]
     dense = pf.Matmul(SQUARE, SQUARE).__getstate__()

@@ -53,6 +53,7 @@ def stored_request(operation: Operation, state: dict[str, Any]) -> Request:
     post_ops = tuple([stored_post_op(*step[:4]) for step in steps])
     _check_names(operation, tensors, post_ops)
     parameters, permissions = operation.parameters(*parameters), state.get("permissions", ())
+    permissions = map(checks.stored_items, checks.stored_items(permissions))
     if (scaling := state.get("scaling") or None) and tensors.keys() & {
         "dst_scale",
         "dst_zero_point",
@@ -67,5 +68,5 @@ def stored_request(operation: Operation, state: dict[str, Any]) -> Request:
         tuple([layout_entry(*pair) for pair in by_field(state["layouts"]).items()]),
         checks.flag(state.get("save", False), "save") or operation.saves(parameters),
         tuple([pair for each in permissions for pair in permission(*each)]),
-        scaling and scaling_of(*scaling),
+        scaling and scaling_of(*checks.stored_items(scaling)),
     )

@@ -63,6 +63,13 @@ def axes(given: Any, argument: str) -> tuple[int, ...]:
     return tuple([integer(each, argument) for each in listed])
 
 
+def stored_items(given: Any) -> tuple[Any, ...]:
+    """A sequence in a pickle. Any other iterable may have no end, and so must not be unpacked."""
+    if type(given) not in (tuple, list):
+        raise ValueError(f"it has {type(given).__name__} in place of a tuple")
+    return tuple(given)
+
+
 def flag(given: Any, argument: str) -> bool:
     if type(given) is bool:
         return given

@@ -39,7 +39,9 @@ _VIEWS: dict[str, Callable[[Node, Any], Node]] = {
     "reshape": steps.reshape_node,
     "permute": steps.permute_node,
     "expand": steps.expand_node,
-    "slice": lambda source, bounds: steps.slice_node(source, [slice(*each) for each in bounds]),
+    "slice": lambda source, bounds: steps.slice_node(
+        source, [slice(*checks.stored_items(each)) for each in checks.stored_items(bounds)]
+    ),
 }
 
 
@@ -96,7 +98,8 @@ def restored_nodes(state: dict[str, Any]) -> tuple[list[Node], Outputs]:
     """A broken rule raises any exception, which the caller reports as a damaged pickle."""
     nodes: dict[int, Node] = {}
     inputs: dict[str, Node] = {}
-    for number, (kind, first, *rest) in enumerate(state["nodes"]):
+    for number, entry in enumerate(checks.stored_items(state["nodes"])):
+        kind, first, *rest = checks.stored_items(entry)
         if kind == "input":
             node = inputs[first] = steps.input_node(first, rest[0], inputs)
         elif kind == "constant":
@@ -109,7 +112,8 @@ def restored_nodes(state: dict[str, Any]) -> tuple[list[Node], Outputs]:
             node = _VIEWS[checks.choice(kind, "a step", _VIEWS)](nodes[first], rest[0])
         nodes[number] = node
     outputs: Outputs = {}
-    for name, (number, *arrangement) in state["outputs"].items():
+    for name, entry in state["outputs"].items():
+        number, *arrangement = checks.stored_items(entry)
         chosen = stored_arrangement(len(nodes[number].shape), *arrangement)
         outputs[steps.new_name(name, outputs, "output")] = Output(nodes[number], chosen)
     return list(inputs.values()), outputs
