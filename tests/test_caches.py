@@ -1,5 +1,6 @@
 """What is compiled once, what is kept, and that losing any of it costs only time."""
 
+import ast
 import errno
 import gc
 import os
@@ -152,6 +153,12 @@ def generated(directory, monkeypatch):
 
 def test_a_large_kernel_is_not_even_generated_again(generated):
     assert [generated(), generated(), generated("abs"), generated("abs")] == [1, 0, 1, 0]
+
+
+def test_the_index_does_without_python_s_parser_which_threads_may_not_share(generated, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.delattr(ast, "parse")
+        assert [generated(), generated()] == [1, 0]
 
 
 @pytest.mark.parametrize("suffix", ["index", "kernel"])

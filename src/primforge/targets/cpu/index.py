@@ -7,9 +7,9 @@ and the whole recipe, and whatever cannot be spelt out for certain has no entry.
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import functools
+import json
 import os
 import sys
 import time
@@ -116,11 +116,16 @@ def key_for(origin: tuple[object, ...], toolchain: tuple[object, ...]) -> str | 
         return None
 
 
+def _with_tuples(part: Any) -> Any:
+    return tuple(map(_with_tuples, part)) if type(part) is list else part
+
+
 def _parsed(content: bytes) -> Entry | None:
+    # Not `ast.literal_eval`: before Python 3.11.8 and 3.12.2 it fails in two threads at once.
     try:
-        code, function, arguments = ast.literal_eval(content.decode())
+        code, function, arguments = _with_tuples(json.loads(content))
         return Entry(code, function, tuple([(name, _TYPES[each]) for name, each in arguments]))
-    except (ValueError, SyntaxError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError):
         return None
 
 
@@ -131,7 +136,7 @@ def read(key: str) -> Entry | None:
 
 def write(key: str, entry: Entry) -> None:
     arguments = [(name, dtype.name) for name, dtype in entry.arguments]
-    content = repr((entry.code, entry.function, arguments)).encode()
+    content = json.dumps((entry.code, entry.function, arguments), default=repr).encode()
     # A generator may have been imported only just now, so the files are looked at again.
     if _parsed(content) == entry and _sources_now() == _sources():
         disk_cache().write(key, content, INDEX)
