@@ -152,8 +152,9 @@ def resolve(
     result = deciding_type({field: each.dtype for field, each in results.items()})
     real = real_type([inputs[name].dtype for name in request.operation.main_names(inputs)], result)
     tensors = {name: Access(name, *each) for name, each in buffers.items()}
-    may_round = dict(request.permissions).get("fpmath") in ("bf16", "any")
-    context = Context(tensors, request.post_ops, Arithmetic(real, result), may_round)
+    fpmath, arithmetic = dict(request.permissions).get("fpmath"), Arithmetic(real, result)
+    may_round, may_use_tf32 = fpmath in ("bf16", "any"), fpmath is not None
+    context = Context(tensors, request.post_ops, arithmetic, may_round, may_use_tf32)
     plan = complete_plan(
         request.operation, request.parameters, context, overlapped, request.scaling
     )

@@ -154,6 +154,8 @@ class ContractionMaths(NamedTuple):
     """`left` and `right` taken apart, for schedules that multiply what is stored."""
     may_round: bool = False
     """Whether the sides may be rounded to bf16."""
+    may_use_tf32: bool = False
+    """Whether they may be rounded to TF32, which holds every bf16 and every f16."""
 
     @property
     def total(self) -> Expr:

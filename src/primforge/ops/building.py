@@ -50,6 +50,8 @@ class Context(NamedTuple):
     arithmetic: Arithmetic
     may_round: bool = False
     """Whether `fpmath` lets the sides of a product be rounded to bf16."""
+    may_use_tf32: bool = False
+    """Whether it lets them be rounded to TF32, as every mode does but the strict one."""
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.tensors[name].layout.shape

@@ -127,8 +127,9 @@ def product_plan(
 
     def add_stage(label: str, dtype: DType, write: Write) -> None:
         maths = ContractionMaths(
-            left.cast(dtype), right.cast(dtype), (write,), sides, context.may_round
-        )
+            left.cast(dtype), right.cast(dtype), (write,), sides, context.may_round,
+            context.may_use_tf32,
+        )  # fmt: skip
         stages.append(stage(label, builder.shape, builder.accesses, builder.scalars, maths))
 
     scale = left_scale

@@ -75,7 +75,7 @@ class Product(NamedTuple):
         """The same sums with the two sides exchanged, if they may be."""
         if self.keeps_sides:
             return self
-        left, right, _, sides, _ = self.maths
+        left, right, sides = self.maths.left, self.maths.right, self.maths.sides
         maths = self.maths._replace(left=right, right=left, sides=sides and (sides[1], sides[0]))
         return self._replace(maths=maths, rows=self.columns, columns=self.rows)
 

@@ -157,6 +157,7 @@ class _Blocks:
             writes,
             (Side(left), Side(right)),
             steps.context.may_round,
+            steps.context.may_use_tf32,
         )
         label = f"{self.label}, {what}"
         steps.stages.append(

@@ -149,7 +149,7 @@ class Script:
             if access
         }
         arithmetic = self.context.arithmetic._replace(result=result.stored.dtype)
-        context = Context(tensors, (), arithmetic, self.context.may_round)
+        context = self.context._replace(tensors=tensors, post_ops=(), arithmetic=arithmetic)
         rows = range(len(left.shape) - 1)
         stages, temporaries = product_plan(
             label, context, (*result.shape, left.shape[-1]),
