@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from primforge.core.dtypes import DType
+from primforge.ir.library_graph import LibraryGraph
 from primforge.ir.stage import Loop
 
 
@@ -25,7 +26,7 @@ class Launch(NamedTuple):
     implementation: str
     detail: str
     generate: Callable[[Any, Any], Any]
-    """From the recipe and the capabilities to a kernel, or to a `LibraryProduct`."""
+    """From the recipe and the capabilities to a kernel, or to a `LibraryCall`."""
     recipe: Hashable
     arguments: Mapping[Hashable, Address | float]
     """A value for each of the kernel's arguments, by name. More do no harm."""
@@ -81,6 +82,9 @@ class LibraryProduct(NamedTuple):
     accumulator: DType
     has_bias: bool
     """One of the result's type, along its first axis."""
+
+
+LibraryCall: TypeAlias = LibraryProduct | LibraryGraph
 
 
 class Declined(NamedTuple):

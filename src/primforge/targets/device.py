@@ -18,7 +18,7 @@ import numpy as np
 from primforge.core import system
 from primforge.core.errors import EngineUnavailable, OutOfMemory, Unsupported
 from primforge.ir.capabilities import GpuCapabilities
-from primforge.ir.launch import Declined, LibraryProduct
+from primforge.ir.launch import Declined, LibraryCall
 from primforge.targets.c_emitter import Dialect, Source
 
 HostBytes = np.ndarray[Any, np.dtype[Any]]
@@ -288,10 +288,11 @@ class Device:
         """What runs a kernel once. It does not keep the buffers alive."""
         raise NotImplementedError
 
-    def library_workspace(self, product: LibraryProduct) -> int | Declined:
+    def library_workspace(self, call: LibraryCall) -> int | Declined:
         raise NotImplementedError
 
     def library_launcher(
-        self, product: LibraryProduct, addresses: dict[Hashable, int], queue: Queue
+        self, call: LibraryCall, arguments: dict[Hashable, Any], queue: Queue
     ) -> Launcher:
+        """`arguments` are the launch's, with a pointer for each address."""
         raise NotImplementedError

@@ -11,7 +11,7 @@ import numpy as np
 from primforge.core.cache import BoundedCache
 from primforge.core.dtypes import DType
 from primforge.core.errors import OutOfMemory
-from primforge.ir.launch import Address, Launch, LibraryProduct, Schedule, in_order
+from primforge.ir.launch import Address, Launch, LibraryCall, Schedule, in_order
 from primforge.targets.c_emitter import emit
 from primforge.targets.device import Buffer, Device, Launcher, Queue
 from primforge.targets.words import word_of
@@ -28,7 +28,7 @@ class _Compiled(NamedTuple):
 
 
 class _Step(NamedTuple):
-    kernel: _Compiled | LibraryProduct
+    kernel: _Compiled | LibraryCall
     words: array[int]
     pointers: list[tuple[Any, int, int, int]]
     """For each: its word (or its name, for a library), its buffer, its offset, and its pace."""
@@ -82,7 +82,7 @@ class DeviceProgram:
 
     def _step(self, launch: Launch) -> _Step:
         words, given = array("q"), launch.arguments
-        if isinstance(launch.recipe, LibraryProduct):
+        if isinstance(launch.recipe, LibraryCall):
             named = [self._pointer(key, at) for key, at in given.items() if isinstance(at, Address)]
             return _Step(launch.recipe, words, named, 0, 0)
         if launch.tasks > _MOST_GROUPS:
@@ -103,9 +103,10 @@ class DeviceProgram:
         for step, turn in in_order(self._launches):
             kernel, template, moving, groups, words_offset = self._steps[step]
             pointers = [(key, number, offset + turn * pace) for key, number, offset, pace in moving]
-            if isinstance(kernel, LibraryProduct):
+            if isinstance(kernel, LibraryCall):
                 named = {key: buffers[number].address + offset for key, number, offset in pointers}
-                found.append(device.library_launcher(kernel, named, queue))
+                given = self._launches[step].arguments
+                found.append(device.library_launcher(kernel, {**given, **named}, queue))
                 continue
             words, used = template[:], [buffers[number] for _, number, _ in pointers]
             for (place, _, offset), buffer in zip(pointers, used, strict=True):
@@ -119,7 +120,7 @@ class DeviceProgram:
 
 
 def source(launch: Launch, device: Device, *, assembly: bool) -> str:
-    if isinstance(launch.recipe, LibraryProduct):
+    if isinstance(launch.recipe, LibraryCall):
         return f"// The vendor's library computes {launch.detail}.\n"
     text = emit(launch.generate(launch.recipe, device.capabilities), device.dialect)
     return device.assembly(text) if assembly else text.text

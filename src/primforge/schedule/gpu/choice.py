@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from primforge.core.dtypes import unpacked, unsigned
 from primforge.core.layout import Layout
@@ -45,6 +47,7 @@ from primforge.schedule.window_gradients import of_nothing
 _SWITCHED_OFF = Declined("PRIMFORGE_SCHEDULES is general")
 _THINNEST_TILE = 4
 _Dense = Fold | Contraction | WindowProduct | Attention
+_Work = TypeVar("_Work")
 
 _ENOUGH_GROUPS = 4096
 _SMALLEST_PART = 1 << 14
@@ -97,6 +100,22 @@ class _Chooser:
     def pass_over(self, name: str, answer: Declined) -> None:
         self.schedule.account.append(f"  passed over {name}: {answer.reason}")
 
+    def by_library(
+        self,
+        candidate: Callable[[_Work, Setting, Schedule], Sequence[Stage | Launch] | Declined],
+        work: _Work,
+    ) -> bool:
+        """Whether a vendor's library takes the work, with stages of our own around it."""
+        answer = (
+            _SWITCHED_OFF if self.general_only else candidate(work, self.setting, self.schedule)
+        )
+        if isinstance(answer, Declined):
+            self.pass_over(candidate.__name__, answer)
+            return False
+        for step in answer:
+            self.schedule.add(step) if isinstance(step, Launch) else self.stage(step)
+        return True
+
     def with_whole_bytes(self, stage: _Dense) -> tuple[_Dense, list[Fold]]:
         """Only a map can keep threads from sharing a byte, so a 4-bit result goes through one."""
         writes = stage.maths.writes + (
@@ -135,14 +154,8 @@ class _Chooser:
             launch, stage = expansion(stage, self.setting, self.schedule)
             self.schedule.add(launch)
         product, setting = product_of(stage), self.setting
-        answer = (
-            _SWITCHED_OFF if self.general_only else library_product(product, setting, self.schedule)
-        )
-        if not isinstance(answer, Declined):
-            for step in answer:
-                self.schedule.add(step) if isinstance(step, Launch) else self.stage(step)
+        if self.by_library(library_product, product):
             return
-        self.pass_over("library_product", answer)
         decoding = _SWITCHED_OFF if self.general_only else decoding_product(product, setting)
         if isinstance(decoding, Launch):
             self.schedule.add(decoding)

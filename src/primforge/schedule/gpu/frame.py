@@ -15,7 +15,7 @@ from primforge.core.layout import Dimension, Layout
 from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.expr import Expr
 from primforge.ir.kernel import GroupKernel
-from primforge.ir.launch import Declined, LibraryProduct
+from primforge.ir.launch import Declined, LibraryCall
 from primforge.ir.stage import Access, load_fact
 from primforge.schedule.gpu.operands import Vectors
 from primforge.schedule.nest import Axis, Step
@@ -36,8 +36,8 @@ class Setting(NamedTuple):
     gpu: GpuCapabilities
     misaligned: Collection[str] = ()
     """The buffers that do not start at a multiple of `VECTOR_BYTES`."""
-    library: Callable[[LibraryProduct], int | Declined] | None = None
-    """Asks the vendor's library how many bytes of workspace it needs for a product."""
+    library: Callable[[LibraryCall], int | Declined] | None = None
+    """Asks the vendor's libraries how many bytes of workspace a call needs."""
 
     @property
     def threads(self) -> int:

@@ -9,9 +9,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from primforge.core.errors import EngineUnavailable, Error, OutOfMemory
-from primforge.ir.launch import Declined, LibraryProduct
+from primforge.ir.launch import Declined, LibraryCall, LibraryProduct
 from primforge.targets.c_emitter import Source
-from primforge.targets.cuda import compiler, cublaslt
+from primforge.targets.cuda import compiler, cublaslt, cudnn
 from primforge.targets.device import Block, Buffer, Device, HostBytes, Launcher, Queue
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
@@ -124,7 +124,6 @@ class CudaDevice(Device):
         self.unused_modules: list[Any] = []
         self.unused_streams: list[int] = []
         self._loans: list[tuple[Any, list[Block]]] = []
-        self._library: cublaslt.Library | Declined | None = None
 
     def __enter__(self) -> Any:
         """Make our context current, and afterwards leave the thread with the one that it had."""
@@ -250,20 +249,43 @@ class CudaDevice(Device):
 
         return launch
 
-    def library_workspace(self, product: LibraryProduct) -> int | Declined:
+    def milliseconds(self, launch: Launcher, runs: int, queue: Queue) -> float:
+        """What so many runs take, on a queue that has nothing else to do."""
+        with self as driver:
+            start, stop = (_checked(*driver.cuEventCreate(0)) for _ in range(2))
+            try:
+                _checked(*driver.cuEventRecord(start, queue.handle))
+                for _ in range(runs):
+                    launch()
+                _checked(*driver.cuEventRecord(stop, queue.handle))
+                _checked(*driver.cuEventSynchronize(stop))
+                return float(_checked(*driver.cuEventElapsedTime(start, stop)))
+            finally:
+                driver.cuEventDestroy(start)
+                driver.cuEventDestroy(stop)
+
+    @functools.cached_property
+    def _products(self) -> cublaslt.Library | Declined:
+        return cublaslt.open_library()
+
+    @functools.cached_property
+    def _graphs(self) -> cudnn.Library | Declined:
+        return cudnn.open_library(self)
+
+    def _library(self, call: LibraryCall) -> Any:
+        return self._products if isinstance(call, LibraryProduct) else self._graphs
+
+    def library_workspace(self, call: LibraryCall) -> int | Declined:
         with self:
-            self._library = self._library or cublaslt.open_library()
-            if isinstance(self._library, Declined):
-                return self._library
-            choice = self._library.choice(product)
+            library = self._library(call)
+            choice = library if isinstance(library, Declined) else library.choice(call)
         return choice if isinstance(choice, Declined) else choice.workspace_bytes
 
     def library_launcher(
-        self, product: LibraryProduct, addresses: dict[Hashable, int], queue: Queue
+        self, call: LibraryCall, arguments: dict[Hashable, Any], queue: Queue
     ) -> Launcher:
-        assert isinstance(self._library, cublaslt.Library)
         with self:
-            start = self._library.launcher(product, addresses, queue.handle)
+            start = self._library(call).launcher(call, arguments, queue.handle)
 
         current, ours = self._driver.cuCtxGetCurrent, int(self._context)
 
