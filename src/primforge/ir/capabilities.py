@@ -64,3 +64,5 @@ class GpuCapabilities:
     exchanging_threads: int = 1
     """How many neighbours run in step, and can read each other's registers."""
     converts_bfloat: bool = False
+    has_tensor_cores: bool = False
+    """It has all of `ir/tensor_cores.py`."""

@@ -68,6 +68,11 @@ class Exchange(NamedTuple):
     distance: int
 
 
+class LoadTiles(NamedTuple):
+    result: Expr
+    address: Expr
+
+
 class Barrier:
     pass
 
@@ -131,6 +136,7 @@ Statement: TypeAlias = (
     | Argument
     | Share
     | Exchange
+    | LoadTiles
     | Barrier
 )
 

@@ -7,6 +7,7 @@ text holds only names that are made here, and numbers.
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -55,6 +56,7 @@ _OPERATORS = {
 _WRAPPING = ("add", "subtract", "multiply", "shift_left")
 _FUNCTIONS = {
     "abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round_even": "rint", "multiply_add": "fma",
+    "max_of_numbers": "fmax",
 }  # fmt: skip
 _COMPONENTS = "xyzw"
 
@@ -138,6 +140,11 @@ class _Emitter:
                 return [each for (each,) in arguments]
             case "shuffle":
                 return [(arguments[0] + arguments[1])[lane] for lane in value.attribute]
+            case "narrow_to_pair" | "multiply_add_pairs" | "multiply_tiles":
+                results = [self.declare(value.dtype.name, "0") for _ in range(value.lanes)]
+                texts = [value.attribute.name, *results, *itertools.chain(*arguments)]
+                self.write(f"{value.operation}({', '.join(texts)});")
+                return results
         assert arguments, f"{value} is used outside the block that made it"
         spread = [each * (value.lanes // len(each)) for each in arguments]
         kind = self.kind(value)
@@ -170,7 +177,9 @@ class _Emitter:
                 return f"{texts[0]} + (s64){texts[1]} * {value.attribute.bits // 8}"
             case "round_to_integer":
                 return f"({target.name})rint{suffix}({texts[0]})"
-            case "widen_half" | "narrow_to_half" | "narrow_to_bfloat":
+            case "pair_of":
+                return f"__byte_perm({texts[0]}, {texts[1]}, {value.attribute})"
+            case "widen_half" | "narrow_to_half" | "narrow_to_bfloat" | "rough_exp2":
                 return f"{operation}({texts[0]})"
         raise AssertionError(f"no C for {value}")
 
@@ -299,6 +308,9 @@ class _Emitter:
                 case ir.Exchange(result, value, distance):
                     texts = [f"exchange({each}, {distance})" for each in self.lanes(value)]
                     self.names[result] = [self.declare(value.dtype.name, each) for each in texts]
+                case ir.LoadTiles(result, address):
+                    self.names[result] = texts = [self.declare("u32", "0") for _ in range(4)]
+                    self.write(f"load_columns({', '.join(texts + self.lanes(address))});")
                 case ir.Barrier():
                     self.write(self.dialect.barrier)
                 case ir.Branch(condition, then, otherwise):

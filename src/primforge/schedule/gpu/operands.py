@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from primforge.core.dtypes import BF16, F32, INDEX, POINTER, U8
+from primforge.core.dtypes import BF16, F32, INDEX, POINTER, U8, U32, unsigned
 from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.expr import Expr, narrow_to_bfloat
 from primforge.ir.kernel import GroupKernel, advance, broadcast, lane_numbers, part, vector
@@ -107,6 +107,27 @@ class Operands(OperandsBase[Lanes]):
             return self.kernel.load(address, stored, count, span.valid)
         pairs = self.kernel.load(address, U8, count // 2, span.valid)
         return vector([part(pairs, lane // 2, 1) >> lane % 2 * 4 for lane in range(count)])
+
+    def words(self, name: str, position: Position, span: Lanes) -> list[Expr]:
+        """As `load`, of elements that have at most 32 bits, and still packed."""
+        bits, (_, count, aligned) = self.patterns[name].dtype.storage_bits, span.vectors
+        if name in aligned and count * bits >= 32:
+            address = self._first_lane(name, position, span)
+            loaded = self.kernel.load(address, U32, count * bits // 32, span.valid)
+            return [part(loaded, number, 1) for number in range(loaded.lanes)]
+        loaded, words = self.load(name, position, span), list[Expr]()
+        loaded = loaded.bitcast(unsigned(loaded.dtype.bits)).cast(U32) & (1 << bits) - 1
+        for lane in range(count):
+            shifted = part(loaded, lane, 1) << lane * bits % 32
+            words.append(words.pop() | shifted if lane * bits % 32 else shifted)
+        return words
+
+    def decode_from(self, name: str, words: Sequence[Expr], lane: int) -> Expr:
+        """The value of one of the elements that `words` read."""
+        dtype = self.patterns[name].dtype
+        (number, shift), stored = divmod(lane * dtype.storage_bits, 32), storage_type(dtype)
+        raw = (words[number] >> shift).cast(unsigned(stored.bits))
+        return self.decode(name, raw.bitcast(stored))
 
     def gather(self, read: Gather, position: Position, span: Lanes) -> Expr:
         name, valid, offsets, _ = read

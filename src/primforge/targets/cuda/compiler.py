@@ -21,6 +21,12 @@ typedef unsigned long long u64; typedef float f32; typedef bool boolean;
 #define bits_of_f32 __float_as_uint
 #define exchange(value, distance) __shfl_xor_sync(0xffffffffu, value, distance)
 #define global_address(word) ((char*)__cvta_global_to_generic(word))
+#define load_columns(a, b, c, d, address) \\
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" \\
+    : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"((u32)__cvta_generic_to_shared(address)) : "memory")
+static __device__ f32 rough_exp2(f32 x) {
+  f32 value; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(x)); return value;
+}
 static __device__ f32 widen_half(u16 bits) {
   f32 value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits)); return value;
 }
@@ -30,6 +36,15 @@ static __device__ u16 narrow_to_half(f32 value) {
 static __device__ u16 narrow_to_bfloat(f32 value) {
   u16 bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits;
 }
+#define narrow_to_pair(type, pair, low, high) \\
+  asm("cvt.rn." #type "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low))
+#define multiply_add_pairs(type, pair, a, b, c) \\
+  asm("fma.rn." #type "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c))
+#define multiply_tiles(type, d0, d1, d2, d3, a0, a1, a2, a3, b0, b1, c0, c1, c2, c3) \\
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 " \\
+    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};" \\
+    : "=f"(d0), "=f"(d1), "=f"(d2), "=f"(d3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), \\
+      "r"(b0), "r"(b1), "f"(c0), "f"(c1), "f"(c2), "f"(c3))
 """,
     double_prelude="""\
 typedef double f64;
@@ -74,7 +89,10 @@ def _nvrtc() -> tuple[Any, tuple[int, int], list[int]]:
 
 def capabilities(architecture: int, processors: int) -> GpuCapabilities:
     """Every architecture has these sizes of a group, of static shared memory and of a warp."""
-    return GpuCapabilities(1024, 48 << 10, processors, 32, converts_bfloat=architecture >= 80)
+    has_bfloat = architecture >= 80
+    return GpuCapabilities(
+        1024, 48 << 10, processors, 32, converts_bfloat=has_bfloat, has_tensor_cores=has_bfloat
+    )
 
 
 def target_for(architecture: int) -> str:
