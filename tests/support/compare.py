@@ -440,6 +440,10 @@ def _run(call, placed, expected):
 def expected_of(call, place=lambda _, operand: Placed(operand).values):
     arguments = substitute(call.arguments, "", place)
     arguments.pop("layout", None)
+    if ENGINE == "cuda" and call.name == "attention" and not call.form:
+        dtype, *others = {call.arguments[name].dtype for name in ("query", "key", "value")}
+        if dtype in ("f16", "bf16") and not others:  # Tensor cores take the weights in that type.
+            arguments["rounded_to"] = DTYPES[dtype]
     return (call.form.expected if call.form else getattr(reference, call.name))(**arguments)
 
 

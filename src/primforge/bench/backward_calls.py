@@ -117,5 +117,7 @@ class BackwardCall(Call):
     def expected(
         self, inputs: Mapping[str, Any], old: Array | None
     ) -> dict[str, reference.Expected]:
-        found = self._backward.reference(**self._backward_keywords(inputs, REFERENCE))
+        found = self._backward.reference(
+            **self._backward_keywords(inputs, REFERENCE), **self.leeway
+        )
         return {_GRADIENT + name: each for name, each in found.items()}

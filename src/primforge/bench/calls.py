@@ -51,6 +51,8 @@ class Call:
         """Those of `inputs` that `run_forward` writes, from `forward_inputs`."""
         self.added_to: tuple[str, ...] = ()
         """The results that are accumulated. `expected` finds "old <name>" among its inputs."""
+        self.leeway: Mapping[str, Any] = {}
+        """The case's, once the kernel is known."""
         self._steps: list[PostOp] = []
         self._dynamic: dict[str, Any] = {}
         self._add_quantization("scale", problem["attr-scales"], fills.powers)
@@ -214,7 +216,7 @@ class Call:
         self, inputs: Mapping[str, Any], old: Array | None
     ) -> dict[str, reference.Expected]:
         """Every result, from the inputs' values and those that a sum finds in `dst`."""
-        keywords = self._keywords(inputs, REFERENCE)
+        keywords = {**self._keywords(inputs, REFERENCE), **self.leeway}
         found = {"dst": self.case.reference(**keywords, dtype=self.case.dst.dtype, out=old)}
         found |= found["dst"].computed
         if self.case.saved:

@@ -131,6 +131,8 @@ class Case:
     saved: Mapping[str, Operand] = field(default_factory=dict)
     """Further results, which `save=True` returns."""
     saved_reference: Callable[[Mapping[str, Array]], Mapping[str, Expected]] = lambda inputs: {}
+    leeway: Callable[[Any], Mapping[str, Any]] = lambda primitive: {}
+    """More keywords for the reference, where the docs say that a kernel rounds more."""
     reference_elements: int | None = None
     """How many of the inputs' elements the reference widens at once, if not all."""
     lone_operand: Shape | None = None

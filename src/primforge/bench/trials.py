@@ -137,6 +137,7 @@ class Trial:
             for name, each in self._inputs.items()
         }
         inputs |= {f"old {name}": self.results[name].values() for name in self.call.added_to}
+        self.call.leeway = self.call.case.leeway(self.primitive)
         return self.call.expected(
             inputs, self.results["dst"].values() if self.call.summed_type else None
         )

@@ -17,7 +17,7 @@ from primforge.bench.reference.conversion import Array
 from primforge.bench.syntax import options, values
 from primforge.bench.syntax.options import Option
 from primforge.bench.syntax.values import Shape
-from primforge.core.dtypes import BOOLEAN, DType
+from primforge.core.dtypes import BOOLEAN, DTYPES, DType
 from primforge.core.layout import Arrangement
 from primforge.core.tags import format_tag, parse_tag
 
@@ -25,6 +25,7 @@ BUFFERS = {"buffer": 0b1111, "buffer_1d": 0b1000, "buffer_2d": 0b1100}
 """With a bit for each axis of the scores along which such a mask varies."""
 CORNERS = {"causal_top_left": "top_left", "causal_bottom_right": "bottom_right"}
 
+_ON_TENSOR_CORES = (":tensor_attention", ":library_attention")
 _mask_names = values.several(values.one_of("the mask", ("none", *BUFFERS, *CORNERS)), "+")
 
 
@@ -90,6 +91,10 @@ def _build(problem: Problem) -> Case:
         own = {name: each for name, each in given.items() if not name.startswith("post")}
         return {"logsumexp": reference.attention_logsumexp(**own, **parameters, dtype=types[3])}
 
+    def leeway(primitive: Any) -> dict[str, DType]:
+        rounds = primitive.implementation.endswith(_ON_TENSOR_CORES)
+        return {"rounded_to": DTYPES[types[0]]} if rounds else {}
+
     return Case(
         pf.Attention,
         reference.attention,
@@ -99,6 +104,7 @@ def _build(problem: Problem) -> Case:
         operations=2 * math.prod(rows) * keys * (depth + columns),
         saved={"logsumexp": logsumexp} if problem["dir"] != "FWD_I" and not dropout else {},
         saved_reference=expected_logsumexp,
+        leeway=leeway,
         reference_elements=sum(map(math.prod, shapes[:3])) + 2 * rows[2] * keys,
         transposed=("key",),
         backward=Backward(

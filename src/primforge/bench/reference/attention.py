@@ -63,6 +63,16 @@ def _softmax(scores: Estimate) -> _Softmax:
     )
 
 
+def narrowed(exact: Estimate, dtype: DType | None) -> Estimate:
+    """Allow for one rounding to f16 or bf16, in which tensor cores take both sides of a product."""
+    if dtype is None:
+        return exact
+    sizes = finite_sizes(exact.values) + exact.error
+    smallest_normal = 2.0 ** (2 - (1 << dtype.exponent_bits - 1))
+    error = np.where(sizes > 0, np.maximum(sizes, smallest_normal), 0) / (2 << dtype.mantissa_bits)
+    return replace(exact, error=exact.error + error)
+
+
 def head_of(tensor: Estimate, batch: int, head: int, heads: int) -> Estimate:
     place = batch % tensor.shape[0], head * tensor.shape[1] // heads
     return tensor.rearranged(lambda each: each[place])
@@ -155,14 +165,16 @@ def _begin(
 
 
 @quietly
-def attention(*tensors: Any, **keywords: Any) -> Expected:
+def attention(*tensors: Any, rounded_to: DType | None = None, **keywords: Any) -> Expected:
+    """`rounded_to` is the type in which a kernel holds the weights, if that is a narrow one."""
     problem, attributes, dtype = _begin(*tensors, **keywords)
     values, error = np.zeros((2, *problem.shape[:3], problem.value.shape[3]))
     for place, softmax, value in problem.heads():
-        weights = problem.dropped(softmax.weights, *place)
+        weights = narrowed(problem.dropped(softmax.weights, *place), rounded_to)
         mean = matrix_product(weights, value)
         # A kernel may skip a value whose weight is 0, or multiply it, which matters if it is NaN.
-        may_skip = (weights.values < _NEGLIGIBLE).astype(np.float32) @ ~np.isfinite(value.values)
+        may_vanish = weights.values < _NEGLIGIBLE + (weights.error if rounded_to else 0)
+        may_skip = may_vanish.astype(np.float32) @ ~np.isfinite(value.values)
         values[place], error[place] = mean.values, np.where(may_skip > 0, np.inf, mean.error)
     return attributes.finish(Estimate(values, error, problem.work), dtype)
 
