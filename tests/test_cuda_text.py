@@ -149,6 +149,15 @@ def test_attention_to_a_quantized_cache_compiles_and_stays_in_registers(compilin
     assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
 
 
+def test_attention_on_tensor_cores_compiles_and_stays_in_registers():
+    heads, mask = of(2, 12, 197, 32, dtype="bf16"), of(2, 1, 1, 197, dtype="boolean")
+    compiling = CompilingOnly(90)
+    pf.Attention(heads, heads, heads, mask, engine=engines.engine_of(compiling))
+    (text,) = compiling.texts
+    assert "mma.sync" in text
+    assert not re.search(r"\b(ld|st)\.local", text)
+
+
 def test_every_type_converts(compiling):
     engine = engines.engine_of(compiling)
     for source, result in zip(EVERY_TYPE, np.roll(EVERY_TYPE, 7).tolist(), strict=True):

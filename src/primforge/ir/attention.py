@@ -17,6 +17,13 @@ BATCH, HEAD, PART, QUERY, KEY, DEPTH, COLUMN = AXES = range(7)
 Corner: TypeAlias = Literal["top_left", "bottom_right"]
 
 
+class Earlier(NamedTuple):
+    """Of results that another kernel has written. Neither varies along the keys or the columns."""
+
+    logsumexp: Expr
+    is_doubtful: Expr
+
+
 class AttentionMaths(NamedTuple):
     """Writes use `mean`, and row writes `largest` and `total`. Without keys: 0, -inf and 0."""
 
@@ -33,6 +40,8 @@ class AttentionMaths(NamedTuple):
     length: Expr | None = None
     """How many keys count, as an s64 that varies only along the batch. No others are read."""
     causal: Corner | None = None
+    earlier: Earlier | None = None
+    """Only rows that are in doubt need be computed, though all have their row writes."""
 
     @property
     def mean(self) -> Expr:
@@ -55,10 +64,9 @@ class AttentionMaths(NamedTuple):
     @property
     def right(self) -> Expr:
         """All else that is read before a result is ready, as a contraction's right side is."""
-        others = (each for each in (self.bias, self.factor, self.length) if each is not None)
-        return math.prod(
-            (each.cast(self.key.dtype) for each in others), start=self.key * self.value
-        )
+        others = (self.bias, self.factor, self.length, *(self.earlier or ()))
+        factors = (each.cast(self.key.dtype) for each in others if each is not None)
+        return math.prod(factors, start=self.key * self.value)
 
 
 class Attention(NamedTuple):

@@ -90,6 +90,13 @@ class Tile:
         total = self._copies[0][row][column]
         total.set(self._multiply_add(left, right, total.get()))
 
+    def scale(self, factor: Callable[[int], Expr]) -> None:
+        """Multiply the sums of each row by `factor(row)`."""
+        for copy in self._copies:
+            for row, totals in enumerate(copy):
+                for total in totals:
+                    total.set(total.get() * factor(row))
+
     def totals(self) -> list[list[Expr]]:
         first, *others = self._copies
         return [

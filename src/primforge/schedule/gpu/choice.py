@@ -27,16 +27,20 @@ from primforge.maths.conversions import value_type
 from primforge.schedule import split
 from primforge.schedule.attention import in_parts, parts_for
 from primforge.schedule.blocks import ceiling, round_up
-from primforge.schedule.gpu.attention import tiled_attention, tiling_of
+from primforge.schedule.gpu.attention import tiled_attention
+from primforge.schedule.gpu.attention_groups import Grid
 from primforge.schedule.gpu.decoding import decoding_product
+from primforge.schedule.gpu.decoding_attention import decoding_attention
 from primforge.schedule.gpu.expansions import expansion
 from primforge.schedule.gpu.frame import VECTOR_BYTES, Setting
 from primforge.schedule.gpu.grouped_products import grouped_product
 from primforge.schedule.gpu.library import library_product
+from primforge.schedule.gpu.library_attention import library_attention
 from primforge.schedule.gpu.maps import general_map
 from primforge.schedule.gpu.products import FEWEST_THREADS, tiled_product
 from primforge.schedule.gpu.reductions import general_reduction
 from primforge.schedule.gpu.sparse_products import sparse_product
+from primforge.schedule.gpu.tensor_attention import tensor_attention
 from primforge.schedule.gpu.transposes import transposing_map
 from primforge.schedule.gpu.weight_gradients import weights_gradient
 from primforge.schedule.gpu.windows import direct_window, implicit_product
@@ -51,7 +55,6 @@ _Work = TypeVar("_Work")
 
 _ENOUGH_GROUPS = 4096
 _SMALLEST_PART = 1 << 14
-_FEWEST_KEYS = 128
 
 
 class _Chooser:
@@ -169,10 +172,20 @@ class _Chooser:
             self.schedule.add(tiled_product(product, setting))
 
     def attention(self, stage: Attention) -> None:
-        groups = math.prod(tiling_of(stage, self.setting).extents)
-        parts = parts_for(stage, groups, _ENOUGH_GROUPS // 8, _FEWEST_KEYS)
+        if self.by_library(library_attention, stage):
+            return
+        grid = Grid(stage, self.setting)
+        for candidate in (decoding_attention, tensor_attention):
+            method = _SWITCHED_OFF if self.general_only else candidate(grid)
+            if not isinstance(method, Declined):
+                break
+            self.pass_over(candidate.__name__, method)
+        else:
+            method = tiled_attention(grid)
+        groups = math.prod(grid.extents(method.tiling))
+        parts = parts_for(stage, groups, method.enough_groups, method.fewest_keys)
         stage, joined = in_parts(stage, parts, self.schedule) if parts > 1 else (stage, None)
-        self.schedule.add(tiled_attention(stage, self.setting))
+        self.schedule.add(Grid(stage, self.setting).launch(method))
         if joined:
             self.stage(joined)
 

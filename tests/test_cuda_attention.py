@@ -1,0 +1,139 @@
+"""Attention on NVIDIA's tensor cores, by our kernel and by cuDNN's. The meaning must stay ours."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import primforge as pf
+from primforge.bench import reference
+from primforge.bench.reference.attributes import type_of
+from primforge.schedule.gpu import library_attention
+from tests.support.compare import assert_matches
+
+pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+BF16, F16, INF, NAN = ml_dtypes.bfloat16, np.float16, np.inf, np.nan
+OURS, LIBRARY, KEYS = "tensor_attention", "library_attention", 221
+
+
+def normal(*shape, dtype=BF16, seed=0):
+    return np.random.default_rng((seed, *shape)).standard_normal(shape, np.float32).astype(dtype)
+
+
+def tokens_first(array):
+    return np.ascontiguousarray(array.swapaxes(1, 2)).swapaxes(1, 2)
+
+
+def features_first(array):
+    return np.ascontiguousarray(array.swapaxes(2, 3)).swapaxes(2, 3)
+
+
+class Kernel:
+    def __init__(self, name):
+        # So that the plan of one is not remembered for the other.
+        self.name, self.more_queries = name, 2 * (name == LIBRARY)
+        self.queries = 147 + self.more_queries
+
+    def tensors(self, dtype=BF16, heads=2, queries=147, keys=KEYS, depth=64, columns=64):
+        shapes = (
+            (4, queries + self.more_queries, depth),
+            (heads, keys, depth),
+            (heads, keys, columns),
+        )
+        return [normal(2, *shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+
+    def check(self, *given, by=None, **keywords):
+        primitive = pf.Attention(*map(pf.Desc.of, given), save=True, engine="cuda", **keywords)
+        assert primitive.implementation.endswith(f":{by or self.name}"), primitive.explain()
+        got, rounded_to = primitive(*given), None if by == "attention" else type_of(given[0])
+        assert_matches(got.dst, reference.attention(*given, rounded_to=rounded_to, **keywords))
+        assert_matches(got.logsumexp, reference.attention_logsumexp(*given, **keywords))
+        return got
+
+
+@pytest.fixture(params=[OURS, LIBRARY])
+def kernel(request, device, monkeypatch):
+    if request.param == LIBRARY:
+        monkeypatch.setattr(library_attention, "_FEWEST_MULTIPLY_ADDS", 0)
+    return Kernel(request.param)
+
+
+every_size = pytest.mark.parametrize(
+    ("sizes", "causal"),
+    [
+        ({"dtype": F16, "heads": 4, "depth": 128, "columns": 128}, False),
+        ({"heads": 1, "depth": 80, "columns": 40}, True),
+        ({"queries": KEYS, "keys": 147, "depth": 32, "columns": 32}, True),
+        ({"queries": 19}, "bottom_right"),
+    ],
+    ids=str,
+)
+
+
+@every_size
+def test_results(kernel, sizes, causal):
+    kernel.check(*kernel.tensors(**sizes), causal=causal, scale=0.1)
+
+
+@pytest.mark.parametrize("layout", [tokens_first, features_first])
+def test_other_layouts(kernel, layout):
+    query, key, value = kernel.tensors()
+    kernel.check(tokens_first(query), layout(key), layout(value))
+
+
+def test_heads_of_one_joined_product(kernel):
+    joined = normal(2, kernel.queries, 3, 4, 32).transpose(2, 0, 3, 1, 4)
+    kernel.check(*joined)
+
+
+def test_one_batch_of_keys_serves_all(kernel):
+    query, key, value = kernel.tensors()
+    kernel.check(query, key[:1], value[:1, :1])
+
+
+@pytest.mark.parametrize("varies", ["keys", "both", "queries"])
+def test_a_boolean_mask_hides_nans_and_may_leave_a_row_without_keys(kernel, varies):
+    (query, key, value), queries = kernel.tensors(keys=224), kernel.queries
+    shapes = {"keys": (2, 1, 1, 224), "both": (4, queries, 224), "queries": (queries, 1)}
+    mask = normal(*shapes[varies]) > -0.5
+    mask[1] = False
+    if varies != "queries":
+        mask[..., :150], key[0, 1, 7], key[0, 0, 8] = False, NAN, INF
+    kernel.check(query, key, value, mask)
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float32])
+def test_an_added_mask_may_be_vast_or_infinite(kernel, dtype):
+    (query, key, value), mask = kernel.tensors(), normal(kernel.queries, KEYS, dtype=dtype)
+    lowest = ml_dtypes.finfo(dtype).min
+    mask[3], mask[70], mask[140, :200], mask[:, 7], key[1, 0, 7] = -INF, lowest, lowest, -INF, NAN
+    mask[100, 9] = NAN
+    got = kernel.check(query, key, value, mask).dst[:, ::2, 70].astype(np.float32)
+    means = np.delete(value, 7, 2).astype(np.float32).mean(2)
+    np.testing.assert_allclose(got, means, rtol=2**-8, atol=1e-6)
+
+
+def test_a_causal_mask_hides_a_nan_from_earlier_rows(kernel):
+    query, key, value = kernel.tensors()
+    key[0, 0, 100, 3] = query[1, 1, 5, 0] = NAN
+    assert np.isfinite(kernel.check(query, key, value, causal=True).logsumexp[0, 0, :100]).all()
+
+
+def test_what_the_library_would_change_stays_with_our_kernels(kernel):
+    given = kernel.tensors()
+    kernel.check(*given, scale=-0.1, by="attention")
+    kernel.check(*given, dtype="f32", by="attention")
+    kernel.check(*kernel.tensors(queries=KEYS, keys=147), causal="bottom_right", by=OURS)
+    given[1][1, :, 7:] = given[2][1, :, 7:] = NAN
+    kernel.check(*given, kv_lengths=[200, 7], by=OURS)
+
+
+def test_post_ops_follow_when_the_keys_are_split(device):
+    given, gate = Kernel(OURS).tensors(queries=40, keys=2101), normal(4, 1, 64)
+    given.append(normal(2101) > -1)
+    steps = [pf.post.binary("mul", gate)]
+    primitive = pf.Attention(*map(pf.Desc.of, given), post_ops=steps, engine=device)
+    assert "join the parts" in primitive.explain()
+    assert primitive.implementation.endswith(OURS)
+    steps = [reference.Binary("mul", gate)]
+    wanted = reference.attention(*given, post_ops=steps, rounded_to=type_of(gate))
+    assert_matches(primitive(*given), wanted)
