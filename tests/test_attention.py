@@ -303,7 +303,7 @@ def test_new_lengths_and_scales_compile_nothing():
             pf.attention(query[:, :, :1], key, value, causal="bottom_right")
         return disk_cache.statistics.compiled + disk_cache.statistics.read_from_disk - before
 
-    assert kernels_loaded_by(range(70, 150, 7)) <= 8
+    assert kernels_loaded_by([*range(70, 150, 7), 301]) <= 8  # A GPU splits the last one's keys.
     assert kernels_loaded_by(range(151, 300, 11)) == 0
 
 

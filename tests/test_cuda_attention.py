@@ -6,13 +6,15 @@ import pytest
 
 import primforge as pf
 from primforge.bench import reference
+from primforge.bench.reference import backward
 from primforge.bench.reference.attributes import type_of
-from primforge.schedule.gpu import library_attention
-from tests.support.compare import assert_matches
+from primforge.schedule.gpu import library_attention, library_gradients
+from tests.support.compare import assert_matches, assert_same
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 BF16, F16, INF, NAN = ml_dtypes.bfloat16, np.float16, np.inf, np.nan
-OURS, LIBRARY, KEYS = "tensor_attention", "library_attention", 221
+OURS, GRADIENTS, LIBRARY = "tensor_attention", "tensor_gradients", "library_attention"
+KEYS = 221
 
 
 def normal(*shape, dtype=BF16, seed=0):
@@ -48,6 +50,33 @@ class Kernel:
         assert_matches(got.dst, reference.attention(*given, rounded_to=rounded_to, **keywords))
         assert_matches(got.logsumexp, reference.attention_logsumexp(*given, **keywords))
         return got
+
+    def check_gradients(self, *given, saves=True, by=None, **keywords):
+        incoming = normal(*given[0].shape[:3], given[2].shape[3], dtype=given[0].dtype, seed=9)
+        saved = pf.attention(*given, save=True, engine="cuda", **keywords) if saves else None
+        given, more = [incoming, *given], {"saved": saved} if saves else {}
+        primitive = pf.AttentionBackward(*map(pf.Desc.of, given), engine="cuda", **more, **keywords)
+        by = by or (GRADIENTS if self.name == OURS else LIBRARY)
+        if "RESHAPE_MODE" in primitive.explain():
+            pytest.skip("this front end of cuDNN's needs cuDNN 9.22 for a backward pass")
+        assert f"runs {by}" in primitive.explain()
+        got, again = (vars(primitive(*given, **more)) for _ in range(2))
+        rounded_to = type_of(incoming) if by in (GRADIENTS, LIBRARY) else None
+        wanted = backward.attention(
+            *given, saved=saved and vars(saved), rounded_to=rounded_to, **keywords
+        )
+        for name, each in wanted.items():
+            assert_matches(got[name], each)
+            assert_same(got[name], again[name])
+        return {name: got[name] for name in wanted}
+
+
+def assert_gradients_are(wanted, *given, **keywords):
+    incoming = normal(*given[0].shape, dtype=given[0].dtype, seed=9)
+    saved = pf.attention(*given, save=True, engine="cuda", **keywords)
+    got = pf.attention_backward(incoming, *given, saved=saved, engine="cuda", **keywords)
+    for name, each in wanted.items():
+        np.testing.assert_array_equal(getattr(got, name).astype("f4"), each.astype("f4"))
 
 
 @pytest.fixture(params=[OURS, LIBRARY])
@@ -127,6 +156,18 @@ def test_what_the_library_would_change_stays_with_our_kernels(kernel):
     kernel.check(*given, kv_lengths=[200, 7], by=OURS)
 
 
+@pytest.mark.parametrize(("queries", "heads"), [(1, 4), (3, 1)])
+def test_decoding_from_a_long_cache(device, queries, heads):
+    given = Kernel(OURS).tensors(queries=queries, heads=heads, keys=2101)
+    given[1][1, :, 300:] = given[2][1, :, 300:] = NAN
+    keywords = {"kv_lengths": [2000, 300], "causal": "bottom_right"}
+    primitive = pf.Attention(*map(pf.Desc.of, given), engine=device, **keywords)
+    assert "runs tensor_attention" in primitive.explain()
+    assert "join the parts" in primitive.explain()
+    wanted = reference.attention(*given, rounded_to=type_of(given[0]), **keywords)
+    assert_matches(primitive(*given), wanted)
+
+
 def test_post_ops_follow_when_the_keys_are_split(device):
     given, gate = Kernel(OURS).tensors(queries=40, keys=2101), normal(4, 1, 64)
     given.append(normal(2101) > -1)
@@ -137,3 +178,74 @@ def test_post_ops_follow_when_the_keys_are_split(device):
     steps = [reference.Binary("mul", gate)]
     wanted = reference.attention(*given, post_ops=steps, rounded_to=type_of(gate))
     assert_matches(primitive(*given), wanted)
+
+
+@every_size
+def test_gradients(kernel, sizes, causal):
+    kernel.check_gradients(*kernel.tensors(**sizes), causal=causal, scale=0.1)
+
+
+def test_gradients_of_other_layouts_with_nothing_saved(kernel):
+    query, key, value = kernel.tensors()
+    kernel.check_gradients(tokens_first(query), key, features_first(value), saves=False)
+
+
+@pytest.mark.parametrize("name", ["query", "key", "value"])
+def test_one_gradient_is_added_to_out(kernel, name):
+    given = kernel.tensors()
+    alone = getattr(pf.attention_backward(given[0], *given, wrt=name, engine="cuda"), name)
+    out = alone.copy()
+    pf.attention_backward(
+        given[0], *given, wrt=name, out={name: out}, accumulate=True, engine="cuda"
+    )
+    assert_same(out, alone + alone)
+    assert_matches(alone, backward.attention(given[0], *given, rounded_to=type_of(out))[name])
+
+
+@pytest.mark.parametrize("heads", [4, 2])
+def test_long_sequences_go_through_the_library_a_few_heads_at_a_time(device, monkeypatch, heads):
+    kernel = Kernel(LIBRARY)
+    given = kernel.tensors(queries=150 + 2 * heads)  # So that no plan is remembered.
+    monkeypatch.setattr(library_attention, "_FEWEST_MULTIPLY_ADDS", 0)
+    monkeypatch.setattr(library_gradients, "_MOST_SCORES", heads * given[0].shape[2] * KEYS)
+    kernel.check_gradients(*given, causal=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, KEYS), (4, 147, KEYS), (147, 1)], ids=str)
+def test_gradients_beside_a_boolean_mask_that_hides_nans(device, shape):
+    kernel, mask = Kernel(OURS), normal(*shape) > -0.5
+    query, key, value = kernel.tensors()
+    mask[1] = False
+    if shape[-1] > 1:
+        mask[..., :70] = False
+    wanted = kernel.check_gradients(query, key, value, mask)
+    query[np.broadcast_to(~mask.any(-1), query.shape[:3])] = NAN
+    if shape[-1] > 1:
+        key[0, 1, 7], key[0, 0, 8] = NAN, -INF
+    assert_gradients_are(wanted, query, key, value, mask)
+
+
+def test_gradients_beside_a_vast_mask_are_those_of_equal_weights(device):
+    kernel, mask = Kernel(OURS), normal(147, KEYS)
+    query, key, value = kernel.tensors(heads=4)
+    mask[3], mask[:, 7] = -INF, -INF
+    kernel.check_gradients(query, key, value, mask)
+    lowest = np.full(KEYS, ml_dtypes.finfo(BF16).min, BF16)
+    got = kernel.check_gradients(query, key, value, lowest)["value"].astype("f4")
+    wanted = normal(*query.shape, seed=9).astype("f4").sum(2, keepdims=True) / KEYS
+    np.testing.assert_allclose(got, np.broadcast_to(wanted, got.shape), rtol=2**-7, atol=1e-6)
+
+
+@pytest.mark.parametrize("causal", [False, "bottom_right"])
+def test_gradients_ignore_what_lies_beyond_a_cache(device, causal):
+    kernel = Kernel(OURS)
+    query, key, value = kernel.tensors(dtype=F16)
+    keywords = {"kv_lengths": [200, 7], "causal": causal}
+    wanted = kernel.check_gradients(query, key, value, **keywords)
+    key[1, :, 7:] = value[1, :, 7:] = NAN
+    assert_gradients_are(wanted, query, key, value, **keywords)
+
+
+def test_keys_that_serve_every_batch_go_backward_in_f32(kernel):
+    query, key, value = kernel.tensors()
+    kernel.check_gradients(query, key[:1], value[:1], by="reduce_across")

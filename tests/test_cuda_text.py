@@ -152,10 +152,9 @@ def test_attention_to_a_quantized_cache_compiles_and_stays_in_registers(compilin
 def test_attention_on_tensor_cores_compiles_and_stays_in_registers():
     heads, mask = of(2, 12, 197, 32, dtype="bf16"), of(2, 1, 1, 197, dtype="boolean")
     compiling = CompilingOnly(90)
-    pf.Attention(heads, heads, heads, mask, engine=engines.engine_of(compiling))
-    (text,) = compiling.texts
-    assert "mma.sync" in text
-    assert not re.search(r"\b(ld|st)\.local", text)
+    pf.AttentionBackward(*[heads] * 4, mask, engine=engines.engine_of(compiling))
+    assert sum("mma.sync" in text for text in compiling.texts) == 3
+    assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
 
 
 def test_every_type_converts(compiling):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 from primforge.ir.expr import Expr, node
 
 if TYPE_CHECKING:
-    from primforge.ir.stage import Access, Write
+    from primforge.ir.stage import Access, Plan, Write
 
 BATCH, HEAD, PART, QUERY, KEY, DEPTH, COLUMN = AXES = range(7)
 """Each part takes its share of the keys. A plan has one, and a schedule may make more."""
@@ -81,3 +81,35 @@ class Attention(NamedTuple):
     @property
     def is_empty(self) -> bool:
         return math.prod(self.shape[:KEY]) * (self.shape[COLUMN] + len(self.maths.row_writes)) == 0
+
+
+class AttentionGradients(NamedTuple):
+    """A whole backward pass. A schedule that has no better way runs its `parts`."""
+
+    label: str
+    forward: Attention
+    """It writes a plain result and a logsumexp, and is not itself to be run."""
+    is_saved: bool
+    """Whether those two are there already. If not, they lie among the temporaries of `parts`."""
+    incoming: Access
+    gradients: Mapping[str, Access]
+    """By the name of the input, and in its shape."""
+    adds: bool
+    """To what the gradients hold."""
+    parts: Plan
+
+    @property
+    def is_empty(self) -> bool:
+        return False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.forward.shape
+
+    @property
+    def accesses(self) -> Mapping[str, Access]:
+        return {
+            f"{name} of part {number}": access
+            for number, stage in enumerate(self.parts.stages)
+            for name, access in stage.accesses.items()
+        }

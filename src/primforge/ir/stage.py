@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from primforge.core.dtypes import DType
 from primforge.core.layout import Layout
 from primforge.core.packing import Packing
-from primforge.ir.attention import Attention
+from primforge.ir.attention import Attention, AttentionGradients
 from primforge.ir.expr import Expr, node, walk
 
 ReduceKind: TypeAlias = Literal["sum", "product", "max", "min", "max_of_numbers"]
@@ -357,7 +357,9 @@ class Loop(NamedTuple):
         }
 
 
-Stage: TypeAlias = Fold | Contraction | SparseProduct | WindowProduct | Attention | Loop
+Stage: TypeAlias = (
+    Fold | Contraction | SparseProduct | WindowProduct | Attention | AttentionGradients | Loop
+)
 
 
 class Plan(NamedTuple):

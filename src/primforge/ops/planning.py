@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from primforge.core.layout import Layout
+from primforge.ir.attention import AttentionGradients
 from primforge.ir.expr import constant
 from primforge.ir.stage import Access, Fold, FoldMaths, Loop, Plan, Write, operand_names
 from primforge.maths.conversions import value_type
@@ -80,7 +81,7 @@ def may_lie_on(plan: Plan, source: str, result: str) -> bool:
     ]
     if len(writers) != 1 or writers[0][0] != len(plan.stages) - 1:
         return False
-    if isinstance(stage := writers[0][1], Loop):
+    if isinstance(stage := writers[0][1], Loop | AttentionGradients):
         return False
     written = next(access for access in stage.accesses.values() if access.buffer == result)
     read = [name for name, access in stage.accesses.items() if access.buffer == source]

@@ -7,6 +7,7 @@ from typing import Any
 
 from primforge.core.dtypes import DType
 from primforge.core.layout import Layout
+from primforge.ir.attention import AttentionGradients
 from primforge.ir.expr import Expr, constant
 from primforge.ir.stage import (
     Access,
@@ -147,7 +148,9 @@ class Steps:
             names[name] = self._unused(name)
             self.temporaries[names[name]] = size
         for stage in plan.stages:
-            assert not isinstance(stage, Loop), "its stages would keep the old names"
+            assert not isinstance(stage, Loop | AttentionGradients), (
+                "its stages would keep the old names"
+            )
             accesses = {
                 name: each._replace(buffer=names.get(each.buffer, each.buffer))
                 for name, each in stage.accesses.items()

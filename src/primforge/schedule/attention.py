@@ -7,6 +7,7 @@ relative to that score. When the largest grows, the sums shrink to match.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from primforge.core.layout import Layout
@@ -38,17 +39,19 @@ from primforge.schedule.nest import Axis, whole_axis
 from primforge.schedule.operands import OperandsBase, Position
 
 
-def names_of(maths: AttentionMaths) -> list[str]:
+def names_of(maths: AttentionMaths, more: Sequence[Expr] = ()) -> list[str]:
     """The operands, the result first."""
     writes = (*maths.writes, *maths.row_writes)
-    values = [maths.left, maths.right, *(each.value for each in writes)]
+    values = [maths.left, maths.right, *(each.value for each in writes), *more]
     read = [name for value in values for name in operand_names(value)]
     return list(dict.fromkeys([*(each.name for each in writes), *read]))
 
 
-def loops_of(stage: Attention) -> tuple[list[str], list[Axis], list[int]]:
+def loops_of(
+    stage: Attention, more: Sequence[Expr] = ()
+) -> tuple[list[str], list[Axis], list[int]]:
     """The operands, a loop for each axis, and the operands' offsets."""
-    layouts = {name: stage.accesses[name].layout for name in names_of(stage.maths)}
+    layouts = {name: stage.accesses[name].layout for name in names_of(stage.maths, more)}
     loops = [
         whole_axis(size, [layout.dimensions[axis] for layout in layouts.values()])
         for axis, size in enumerate(stage.shape)

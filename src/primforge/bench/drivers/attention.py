@@ -25,7 +25,7 @@ BUFFERS = {"buffer": 0b1111, "buffer_1d": 0b1000, "buffer_2d": 0b1100}
 """With a bit for each axis of the scores along which such a mask varies."""
 CORNERS = {"causal_top_left": "top_left", "causal_bottom_right": "bottom_right"}
 
-_ON_TENSOR_CORES = (":tensor_attention", ":library_attention")
+_ON_TENSOR_CORES = (":tensor_attention", ":tensor_gradients", ":library_attention")
 _mask_names = values.several(values.one_of("the mask", ("none", *BUFFERS, *CORNERS)), "+")
 
 

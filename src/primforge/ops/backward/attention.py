@@ -13,6 +13,7 @@ from collections.abc import Callable
 from primforge.core.dtypes import BOOLEAN, S32, S64
 from primforge.core.errors import InvalidArgument
 from primforge.core.layout import Dimension, Layout
+from primforge.ir.attention import Attention, AttentionGradients
 from primforge.ir.expr import Expr, constant, lesser, where
 from primforge.ir.stage import (
     Access,
@@ -283,15 +284,25 @@ class AttentionBackward(Backward):
         return results
 
     def gradients(self, parameters: attention.Parameters, steps: Steps, wanted: Wanted) -> None:
-        blocks, tensors = _Blocks(self.name, parameters, steps), steps.tensors
+        # The temporaries of the parts are theirs alone, as a schedule may do without them.
+        parts, tensors = Steps(steps.context), steps.tensors
+        parts.added |= steps.added
+        blocks = _Blocks(self.name, parameters, parts)
         if 0 in blocks.scores:
             for each in wanted.values():
                 steps.zero(self.name, each)
             return
         result, logsumexp = tensors.get("saved_dst"), tensors.get("saved_logsumexp")
+        is_saved = bool(result and logsumexp)
         if not (result and logsumexp):
-            result = steps.temporary("result", steps.shape("diff_dst"))
-            logsumexp = steps.temporary("logsumexp", blocks.scores[:3])
-            inputs = self.forward_inputs(steps) | {"dst.logsumexp": logsumexp}
-            steps.run(self.forward, parameters, result, inputs)
+            result = parts.temporary("attention's result", steps.shape("diff_dst"))
+            logsumexp = parts.temporary("logsumexp", blocks.scores[:3])
+        inputs = self.forward_inputs(steps) | {"dst.logsumexp": logsumexp}
+        (forward,) = self.forward.plan(parameters, steps.context_for(result, inputs)).stages
+        assert isinstance(forward, Attention)
+        if not is_saved:
+            parts.stages.append(forward)
         blocks.add(result, logsumexp, wanted)
+        adds = any(each.buffer in steps.added for each in wanted.values())
+        described = forward, is_saved, tensors["diff_dst"], wanted, adds
+        steps.stages.append(AttentionGradients(self.name, *described, parts.plan()))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from primforge.ir.attention import Attention
+from primforge.ir.attention import Attention, AttentionGradients
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.launch import Declined, Launch, Schedule
 from primforge.ir.stage import Contraction, Fold, Loop, Plan, SparseProduct, Stage, WindowProduct
@@ -69,6 +69,10 @@ class _Chooser:
             self.sparse(stage)
         elif isinstance(stage, Attention):
             self.attention(stage)
+        elif isinstance(stage, AttentionGradients):
+            self.schedule.temporaries.update(stage.parts.temporaries)
+            for each in stage.parts.stages:
+                self.stage(each)
         elif isinstance(stage, WindowProduct):
             self.gradient(stage) if stage.sums_pixels else self.windows(stage)
         elif isinstance(stage, Loop):

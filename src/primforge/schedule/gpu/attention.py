@@ -26,6 +26,7 @@ _LANES = 4
 """Of an access to shared memory. A thread has the scores of so many keys."""
 _STATISTICS = 6
 """Lines of shared memory: what the sums shrink by, their divisor, and one for each member."""
+_UNROLLED = 8
 _ENOUGH_GROUPS, _FEWEST_KEYS = 512, 128
 
 
@@ -78,6 +79,18 @@ class _Generator(Group):
             flat = thread + first
             yield flat >> across.bit_length() - 1, (flat & across - 1) * lanes
 
+    def add_scores(self, tile: Tile, step: Expr, further: int) -> None:
+        def features(token: Expr, line: int) -> Expr:
+            place = advance(self.in_slice(token, line, step), further, self.dtype)
+            return self.kernel.load(place, self.dtype, _LANES)
+
+        keys = [features(self.place, self.size + each) for each in range(0, self.size, self.side)]
+        for row in range(self.height):
+            query = features(self.top, row)
+            for lane in range(_LANES):
+                for number, key in enumerate(keys):
+                    tile.add(number, row, part(key, lane, 1), part(query, lane, 1))
+
     def score(self, start: Expr, stop: Expr) -> None:
         """It leaves them in shared memory, a line for each key."""
         kernel, dtype, recipe = self.kernel, self.dtype, self.recipe
@@ -93,14 +106,9 @@ class _Generator(Group):
             for place, value in fetched:
                 kernel.store(place, value)
             kernel.barrier()
-            for at in range(0, recipe.steps, _LANES):
-                places = (self.in_slice(self.place, self.size + each, at) for each in further)
-                keys = [kernel.load(each, dtype, _LANES) for each in places]
-                for row in range(self.height):
-                    query = kernel.load(self.in_slice(self.top, row, at), dtype, _LANES)
-                    for lane in range(_LANES):
-                        for number, key in enumerate(keys):
-                            tile.add(number, row, part(key, lane, 1), part(query, lane, 1))
+            with kernel.loop(0, recipe.steps, _UNROLLED, never_empty=True) as step:
+                for at in range(0, _UNROLLED, _LANES):
+                    self.add_scores(tile, step, at)
             kernel.barrier()
         for distance, scores in zip(further, tile.totals(), strict=True):
             for row in range(0, self.height, _LANES):
@@ -159,12 +167,13 @@ class _Generator(Group):
             for place, value in fetched:
                 kernel.store(place, value)
             kernel.barrier()
-            own = advance(self.slices, self.place * _LANES, dtype)
-            for number in range(steps):
-                weights = self.own_rows(self.at(self.scores, first, 0), number)
-                places = range(number * width, (number + 1) * width, self.size)
-                values = [kernel.load(advance(own, at, dtype), dtype, _LANES) for at in places]
-                sums.step(weights.__getitem__, values.__getitem__)
+            with kernel.loop(0, steps, _UNROLLED, never_empty=True) as step:
+                own = advance(self.slices, self.place * _LANES + step * width, dtype)
+                for number in range(_UNROLLED):
+                    weights = self.own_rows(self.at(self.scores, first + step, 0), number)
+                    places = range(number * width, (number + 1) * width, self.size)
+                    values = [kernel.load(advance(own, at, dtype), dtype, _LANES) for at in places]
+                    sums.step(weights.__getitem__, values.__getitem__)
             kernel.barrier()
 
     def attend(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from primforge.core.dtypes import BF16, BOOLEAN, F16, F32, DType
@@ -50,9 +50,9 @@ class Method(NamedTuple):
     generate: Callable[[tuple[GroupRecipe, Any], GpuCapabilities], GroupKernel]
     recipe: Hashable
     tiling: Tiling
-    enough_groups: int
+    enough_groups: int = 0
     """With fewer than these, the keys are split."""
-    fewest_keys: int
+    fewest_keys: int = 1
     """Of a part."""
 
 
@@ -69,7 +69,7 @@ class Halves(NamedTuple):
     scale: Expr
 
 
-def halves_of(stage: Attention) -> Halves | Declined:
+def halves_of(stage: Attention, result: DType | None = None) -> Halves | Declined:
     """Tensor cores also need the weights in that type, so a result must not show more digits."""
     maths, scale = stage.maths, stage.maths.query.arguments[1]
     inputs = maths.query.arguments[0], maths.key, maths.value
@@ -77,7 +77,7 @@ def halves_of(stage: Attention) -> Halves | Declined:
     dtype, *others = {stage.accesses[name].dtype for name in names} or {F32}
     if len(names) < len(inputs) or others or dtype not in (F16, BF16) or scale.dtype is not F32:
         return Declined("the query, the key and the value are not all plain f16, or all bf16")
-    result = stage.accesses[maths.writes[0].name].dtype
+    result = result or stage.accesses[maths.writes[0].name].dtype
     if result is not dtype and result.bits > 8:
         return Declined("the result's type would show that the weights are rounded")
     if maths.factor is not None:
@@ -92,8 +92,9 @@ def halves_of(stage: Attention) -> Halves | Declined:
 class Grid:
     """The groups of a launch. With few queries, heads that share their keys share a tile."""
 
-    def __init__(self, stage: Attention, setting: Setting) -> None:
-        names, loops, offsets = shared.loops_of(stage)
+    def __init__(self, stage: Attention, setting: Setting, read: Sequence[Expr] = ()) -> None:
+        """`read` is what the kernel needs besides the stage's maths."""
+        names, loops, offsets = shared.loops_of(stage, read)
         self.stage = stage
         self.frame = Frame(stage.accesses, names, loops, offsets, stage.scalars, setting)
         self.frame.widen_reach()
@@ -104,9 +105,12 @@ class Grid:
     def _sharing(self, tiling: Tiling) -> int:
         return self.stage.sharing if self.stage.shape[QUERY] <= tiling.rows else 1
 
+    def _rows(self, tiling: Tiling) -> list[int]:
+        return [self._sharing(tiling), self.stage.shape[QUERY]]
+
     def extents(self, tiling: Tiling) -> list[int]:
         shape, sharing = self.stage.shape, self._sharing(tiling)
-        rows, columns = sharing * shape[QUERY], max(1, shape[COLUMN])
+        rows, columns = math.prod(self._rows(tiling)), max(1, shape[COLUMN])
         blocks = ceiling(rows, tiling.rows), ceiling(columns, tiling.columns)
         return [shape[0], shape[HEAD] // sharing, shape[PART], *blocks]
 
@@ -114,9 +118,9 @@ class Grid:
         tiling = method.tiling
         frame, shape, sharing = self.frame, self.stage.shape, self._sharing(tiling)
         extents = self.extents(tiling)
-        groups, rows = frame.count("tiles", extents), frame.count("rows", [sharing, shape[QUERY]])
+        groups, rows = frame.count("tiles", extents), frame.count("rows", self._rows(tiling))
         frame.arguments |= {"sharing": sharing, "last_block": (extents[3] - 1) * tiling.rows}
-        long = frame.is_long(groups, rows + shape[KEY])
+        long = frame.is_long(groups, rows + shape[QUERY] + shape[KEY])
         group = GroupRecipe(self.stage.maths, frame.patterns, long, tiling, shape[PART] > 1)
         detail, time = f"tiles of {tiling.rows} rows, {shape[PART]} parts of the keys", 0.0
         if self.stage.maths.earlier is None:
@@ -129,6 +133,16 @@ class Grid:
     def nanoseconds(self) -> float:
         operations = 2 * multiply_adds(self.stage.shape)
         return operations / OPERATIONS_PER_NANOSECOND + self.frame.nanoseconds()
+
+
+class KeyGrid(Grid):
+    """The rows are keys, and a group serves all the heads that share them."""
+
+    def _sharing(self, tiling: Tiling) -> int:
+        return self.stage.sharing
+
+    def _rows(self, tiling: Tiling) -> list[int]:
+        return [1, self.stage.shape[KEY]]
 
 
 class Group:
@@ -205,10 +219,8 @@ class Group:
         lanes = self.lanes._replace(valid=row[1] & (self.corner[COLUMN] == 0))
         self.operands.write(self.maths.row_writes, row[0], lanes, known)
 
-    def write(
-        self, row: tuple[Position, Expr], place: Expr, mean: Expr, vectors: Vectors | None = None
-    ) -> None:
+    def write(self, row: tuple[Position, Expr], place: Expr, mean: Expr) -> None:
         column = self.corner[COLUMN] + place
-        lanes = Lanes(vectors or self.lanes.vectors, row[1] & (column < self.extent(COLUMN)))
+        lanes = self.lanes._replace(valid=row[1] & (column < self.extent(COLUMN)))
         position = moved(row[0], COLUMN, column)
         self.operands.write(self.maths.writes, position, lanes, {self.maths.mean: mean})

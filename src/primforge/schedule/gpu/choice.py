@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from primforge.core.dtypes import unpacked, unsigned
 from primforge.core.layout import Layout
-from primforge.ir.attention import Attention
+from primforge.ir.attention import Attention, AttentionGradients
 from primforge.ir.launch import Declined, Launch, Schedule
 from primforge.ir.stage import (
     Access,
@@ -36,11 +36,13 @@ from primforge.schedule.gpu.frame import VECTOR_BYTES, Setting
 from primforge.schedule.gpu.grouped_products import grouped_product
 from primforge.schedule.gpu.library import library_product
 from primforge.schedule.gpu.library_attention import library_attention
+from primforge.schedule.gpu.library_gradients import library_gradients
 from primforge.schedule.gpu.maps import general_map
 from primforge.schedule.gpu.products import FEWEST_THREADS, tiled_product
 from primforge.schedule.gpu.reductions import general_reduction
 from primforge.schedule.gpu.sparse_products import sparse_product
 from primforge.schedule.gpu.tensor_attention import tensor_attention
+from primforge.schedule.gpu.tensor_gradients import tensor_gradients
 from primforge.schedule.gpu.transposes import transposing_map
 from primforge.schedule.gpu.weight_gradients import weights_gradient
 from primforge.schedule.gpu.windows import direct_window, implicit_product
@@ -71,6 +73,9 @@ class _Chooser:
             return
         if isinstance(stage, Loop):
             self.loop(stage)
+            return
+        if isinstance(stage, AttentionGradients):
+            self.attention_gradients(stage)
             return
         if isinstance(stage, SparseProduct):
             self.schedule.add(sparse_product(stage, self.setting))
@@ -175,7 +180,7 @@ class _Chooser:
         if self.by_library(library_attention, stage):
             return
         grid = Grid(stage, self.setting)
-        for candidate in (decoding_attention, tensor_attention):
+        for candidate in (tensor_attention, decoding_attention):
             method = _SWITCHED_OFF if self.general_only else candidate(grid)
             if not isinstance(method, Declined):
                 break
@@ -188,6 +193,18 @@ class _Chooser:
         self.schedule.add(Grid(stage, self.setting).launch(method))
         if joined:
             self.stage(joined)
+
+    def attention_gradients(self, stage: AttentionGradients) -> None:
+        if any(self.by_library(each, stage) for each in (library_gradients, tensor_gradients)):
+            return
+        # The parts grow in number with the sequence, so each uses the same temporaries again.
+        lasting = {**self.schedule.temporaries, **stage.parts.temporaries}
+        sizes = dict(lasting)
+        for each in stage.parts.stages:
+            self.schedule.temporaries = own = dict(lasting)
+            self.stage(each)
+            sizes |= {name: max(size, sizes.get(name, 0)) for name, size in own.items()}
+        self.schedule.temporaries = sizes
 
     def windows(self, stage: WindowProduct) -> None:
         answer = implicit_product(stage, self.setting)

@@ -12,14 +12,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from primforge.core.dtypes import BOOLEAN, F32, DType
-from primforge.core.layout import Dimension, Layout
+from primforge.core.layout import Layout
 from primforge.ir.attention import (
-    AXES,
-    BATCH,
-    COLUMN,
-    DEPTH,
     HEAD,
-    KEY,
     QUERY,
     Attention,
     Earlier,
@@ -29,9 +24,16 @@ from primforge.ir.launch import Address, Declined, Launch, Schedule
 from primforge.ir.library_graph import Edge, Member
 from primforge.ir.stage import Access, Fold, FoldMaths, Write, operand, operand_names
 from primforge.maths import elementary
-from primforge.schedule.blocks import round_up
+from primforge.schedule.gpu import attention_tensors as tensors
 from primforge.schedule.gpu.attention import tiled_attention
-from primforge.schedule.gpu.attention_groups import PIECE, VAST, Grid, halves_of, multiply_adds
+from primforge.schedule.gpu.attention_groups import (
+    PIECE,
+    VAST,
+    Grid,
+    Halves,
+    halves_of,
+    multiply_adds,
+)
 from primforge.schedule.gpu.decoding_attention import MOST_QUERIES
 from primforge.schedule.gpu.frame import VECTOR_BYTES, Setting
 from primforge.schedule.gpu.library_graphs import GraphBuilder
@@ -41,37 +43,7 @@ Steps: TypeAlias = list[Fold | Launch]
 _FEWEST_MULTIPLY_ADDS = 1 << 30
 """Below this our own kernel is about as fast, and needs no new plan for each length."""
 
-_SCORES, _RESULTS = (BATCH, HEAD, QUERY, KEY), (BATCH, HEAD, QUERY, COLUMN)
-_ROWS = (BATCH, HEAD, QUERY, None)
-_INPUTS = {
-    "query": (BATCH, HEAD, QUERY, DEPTH),
-    "key": (BATCH, HEAD, KEY, DEPTH),
-    "value": (BATCH, HEAD, KEY, COLUMN),
-}
-_SOURCE = operand("source", F32)
-
-
-def _seen(access: Access, axes: Sequence[int | None]) -> Access:
-    return access._replace(layout=access.layout.permute(axes))
-
-
-def _over_stage(access: Access, axes: Sequence[int | None], stage: Attention) -> Access:
-    order = [axes.index(axis) if axis in axes else None for axis in AXES]
-    return access._replace(layout=access.layout.permute(order).spread(stage.shape))
-
-
-def _without_repeats(access: Access, axes: Sequence[int]) -> Access:
-    """Along these axes, one element for each group that has the same."""
-    dimensions = list(access.layout.dimensions)
-    for axis in axes:
-        size, stride, blocks, start, _ = dimensions[axis]
-        if not blocks and not stride:
-            dimensions[axis] = Dimension(1, 0)
-        elif (
-            axis == HEAD and len(blocks) == 1 and not (blocks[0][1] or start or size % blocks[0][0])
-        ):
-            dimensions[axis] = Dimension(size // blocks[0][0], stride)
-    return access._replace(layout=Layout(tuple(dimensions), access.layout.offset))
+SOURCE = operand("source", F32)
 
 
 def address_of(access: Access) -> Address:
@@ -93,17 +65,21 @@ def _add_to(graph: GraphBuilder, name: str, access: Access) -> Edge:
     return graph.tensor(name, address_of(access), access.dtype, layout.shape, [*strides, 1])
 
 
-def _plain_inputs(stage: Attention) -> tuple[dict[str, Access], float] | Declined:
+def _plain_inputs(
+    stage: Attention, halves: Halves | Declined
+) -> tuple[dict[str, Access], float] | Declined:
     """The query, the key and the value, with their own axes; and the scale."""
-    if isinstance(halves := halves_of(stage), Declined):
+    if isinstance(halves, Declined):
         return halves
     if stage.maths.length is not None:
         return Declined("the library reads beyond kv_lengths")
     if stage.shape[QUERY] <= MOST_QUERIES or multiply_adds(stage.shape) < _FEWEST_MULTIPLY_ADDS:
         return Declined("the problem is small, and our own kernel starts sooner")
     found = {
-        name: _without_repeats(_seen(stage.accesses[own], axes), [HEAD] * (name != "query"))
-        for (name, axes), own in zip(_INPUTS.items(), halves.names, strict=True)
+        name: tensors.without_repeats(
+            tensors.seen(stage.accesses[own], axes), [HEAD] * (name != "query")
+        )
+        for (name, axes), own in zip(tensors.INPUTS.items(), halves.names, strict=True)
     }
     return found, stage.scalars[halves.scale.attribute]
 
@@ -126,13 +102,14 @@ class Planner:
     def planned(
         cls,
         stage: Attention,
+        halves: Halves | Declined,
         setting: Setting,
         schedule: Schedule,
         plan: Callable[[Planner], Declined | None],
     ) -> Steps | Declined:
         if setting.library is None:
             return Declined("the engine has no vendor's library")
-        if isinstance(found := _plain_inputs(stage), Declined):
+        if isinstance(found := _plain_inputs(stage, halves), Declined):
             return found
         trial = Schedule(temporaries=dict(schedule.temporaries))
         planner = cls(stage, *found, setting, trial)
@@ -142,11 +119,7 @@ class Planner:
         return planner.steps
 
     def temporary(self, shape: Sequence[int], dtype: DType) -> Access:
-        """Its lines are aligned, unless each is one number."""
-        padded = (*shape[:-1], round_up(shape[-1], PIECE) if shape[-1] > 1 else 1)
-        buffer = self.schedule.temporary(dtype.bytes_for(math.prod(padded)))
-        strides = [each.stride for each in Layout.row_major(padded).dimensions]
-        return Access(buffer, dtype, Layout.strided(shape, strides))
+        return tensors.temporary(self.schedule, shape, dtype)
 
     def is_aligned(self, access: Access) -> bool:
         start = address_of(access).byte_offset
@@ -168,25 +141,23 @@ class Planner:
         )
         return result
 
-    def readable(self, name: str, source: Access, value: Expr = _SOURCE) -> Access:
-        if value is _SOURCE and self.fits(source):
+    def readable(self, name: str, source: Access) -> Access:
+        if self.fits(source):
             return source
         copy = self.temporary(source.layout.shape, source.dtype)
-        return self.map(f"copy the {name}", copy, value, source=source)
+        return self.map(f"copy the {name}", copy, SOURCE, source=source)
 
     def mask(self, bias: Expr) -> Access:
         (name,) = operand_names(bias)
-        source = _without_repeats(_seen(self.stage.accesses[name], _SCORES), range(3))
+        source = tensors.without_repeats(
+            tensors.seen(self.stage.accesses[name], tensors.SCORES), range(3)
+        )
         if source.dtype is self.dtype and self.fits(source):
             return source
         copy = self.temporary(
             source.layout.shape, self.dtype if source.dtype in (BOOLEAN, self.dtype) else F32
         )
         return self.map("the mask as numbers", copy, bias, **{name: source})
-
-    def has_boolean_mask(self) -> bool:
-        names = () if self.stage.maths.bias is None else operand_names(self.stage.maths.bias)
-        return any(self.stage.accesses[name].dtype is BOOLEAN for name in names)
 
     def launch(
         self,
@@ -237,21 +208,21 @@ class Planner:
         if self.masks:
             self.mend(result, results["stats"], logsumexp)
         elif logsumexp and results["stats"] is not logsumexp:
-            self.map("store the logsumexp", logsumexp, _SOURCE, source=results["stats"])
+            self.map("store the logsumexp", logsumexp, SOURCE, source=results["stats"])
         return None
 
     def mend(self, result: Access, found: Access, logsumexp: Access | None) -> None:
         stage, maths, earlier = self.stage, self.stage.maths, operand("found", F32)
         more = {
-            "result": _over_stage(result, _RESULTS, stage),
-            "found": _over_stage(found, _ROWS, stage),
+            "result": tensors.over_stage(result, tensors.RESULTS, stage),
+            "found": tensors.over_stage(found, tensors.ROWS, stage),
         }
         row_writes: tuple[Write, ...] = ()
         if logsumexp:
-            more["logsumexp"] = _over_stage(logsumexp, _ROWS, stage)
+            more["logsumexp"] = tensors.over_stage(logsumexp, tensors.ROWS, stage)
             row_writes = (Write("logsumexp", maths.largest + elementary.log(maths.total)),)
         is_sound = abs(earlier) < VAST
-        if self.has_boolean_mask():
+        if not tensors.has_added_mask(stage):
             is_sound |= earlier == -math.inf
         maths = maths._replace(
             writes=(Write("result", maths.mean),),
@@ -262,14 +233,8 @@ class Planner:
         grid = Grid(stage, self.setting)
         self.steps.append(grid.launch(tiled_attention(grid)))
 
-    def written(self) -> tuple[Access, Access | None]:
-        """The stage's result, and its logsumexp if that is saved."""
-        accesses, maths = self.stage.accesses, self.stage.maths
-        saved = [_seen(accesses[each.name], _ROWS) for each in maths.row_writes]
-        return _seen(accesses[maths.writes[0].name], _RESULTS), next(iter(saved), None)
-
     def attention(self) -> Declined | None:
-        (result, logsumexp), maths = self.written(), self.stage.maths
+        (result, logsumexp), maths = tensors.written(self.stage), self.stage.maths
         is_plain = maths.writes[0].value is maths.mean and result.dtype is self.dtype
         if not (is_plain and self.fits(result)):
             return Declined("the result has attributes, or another type, or an unusual layout")
@@ -277,4 +242,4 @@ class Planner:
 
 
 def library_attention(stage: Attention, setting: Setting, schedule: Schedule) -> Steps | Declined:
-    return Planner.planned(stage, setting, schedule, Planner.attention)
+    return Planner.planned(stage, halves_of(stage), setting, schedule, Planner.attention)
