@@ -1,7 +1,8 @@
 """Time attention and its gradients beside PyTorch's `scaled_dot_product_attention`, on one GPU.
 
 It needs what `gpu.py` does. A ratio is PyTorch's time over ours. PyTorch chooses its own kernel,
-and for the gradients it is in its deterministic mode.
+and for the gradients it is in its deterministic mode. For decoding, it also gives how fast we
+read the cache.
 
 Exit status: 0 if every goal is met, else 1.
 """
@@ -76,9 +77,8 @@ SUITES = {
     "f32-opencl": Suite(PROMPTS, torch.float32, "opencl", goal=0.4),
     "backward-bf16": Suite(PROMPTS, torch.bfloat16, goal=0.95, backward=True),
     "backward-f32": Suite(PROMPTS, torch.float32, backward=True),
-    "decoding-bf16": Suite(DECODING, torch.bfloat16),
-    "cache-bf16": Suite(DECODING, torch.bfloat16, has_lengths=True),
-    "decoding-f32": Suite(DECODING, torch.float32),
+    "decoding-bf16": Suite(DECODING, torch.bfloat16, has_lengths=True),
+    "decoding-f32": Suite(DECODING, torch.float32, has_lengths=True),
 }
 
 
@@ -115,6 +115,7 @@ def measure(case: Case, suite: Suite) -> float:
     torch.use_deterministic_algorithms(suite.backward)
     torch.utils.deterministic.fill_uninitialized_memory = False
     tensors, causal = tensors_of(case, suite.dtype), case.mask == "causal"
+    cache_bytes = tensors[1].nbytes + tensors[2].nbytes
     incoming = torch.randn_like(tensors[0]) if suite.backward else None
     rival, stream, more = rival_of(case, tensors, incoming), None, {}
     if suite.engine == "opencl":
@@ -139,6 +140,8 @@ def measure(case: Case, suite: Suite) -> float:
     wait = torch.cuda.synchronize
     seconds, other = gpu.in_turns([(run, wait if stream is None else stream.wait), (rival, wait)])
     times = f"{seconds * 1e6:8.1f} us {other * 1e6:8.1f} us"
+    if case.queries < case.keys:
+        times += f" {cache_bytes / seconds / 1e9:6.0f} GB/s"
     kernel = primitive.implementation.rpartition(":")[2]
     print(f"{other / seconds:6.2f} {times}  {tuple(case)}  [{kernel}]", flush=True)
     return other / seconds
