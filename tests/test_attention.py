@@ -58,6 +58,17 @@ def test_types_and_attributes(call):
     check(call)
 
 
+def halves(dtype):
+    fills = ["normal", "normal", "special"]
+    return attentions([dtype], odds=0, fills=fills, features=[8, 24, 32, 64, 72, 128])
+
+
+@pytest.mark.skipif(ENGINE != "cuda", reason="elsewhere these are types like any other")
+@cases(30, halves("f16") | halves("bf16"))
+def test_what_tensor_cores_take(call):
+    check(call)
+
+
 # With equal scores a result is the mean of the values that its query sees.
 @pytest.mark.parametrize(
     ("keywords", "wanted"),

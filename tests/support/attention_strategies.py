@@ -31,9 +31,11 @@ def _mask(draw, scores):
 
 
 @composite
-def attentions(draw, dtypes=ROW_TYPES, odds=8, fills=("normal", "normal", "small"), **more):
+def attentions(
+    draw, dtypes=ROW_TYPES, odds=8, fills=("normal", "normal", "small"), features=FEATURES, **more
+):
     batch, heads = pick(draw, [1, 2, 3]), pick(draw, HEADS)
-    sizes = [pick(draw, each, is_size=True) for each in (QUERIES, KEYS, FEATURES, FEATURES)]
+    sizes = [pick(draw, each, is_size=True) for each in (QUERIES, KEYS, features, features)]
     if one_in(draw, 20):
         sizes[pick(draw, range(4))] = 0
     queries, keys, depth, columns = sizes
