@@ -177,6 +177,7 @@ def main():
         parser.add_argument(flag, action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
+    torch.backends.cudnn.allow_tf32 = False
     names = options.models or (["minilm", "resnet18"] if options.task == "losses" else FOUR)
     rows = []
     with tempfile.TemporaryDirectory() as folder:

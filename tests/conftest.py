@@ -19,6 +19,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import primforge as pf
 from primforge.api import dispatch, placement, primitive
+from primforge.graph import compiled
 from tests.support.compare import CONFIGURATIONS, ENGINE
 
 if not os.environ.get("PRIMFORGE_CACHE_DIR"):
@@ -47,7 +48,11 @@ if ENGINE != "cpu":
         found = placement.choose_device(engine, stream, values)
         return found or placement.choose_device(ENGINE, None, ())
 
+    def _by_default(engine, stream, values):
+        return (placement.choose_device if engine else _never_the_host)(engine, stream, values)
+
     dispatch.choose_device = primitive.choose_device = _never_the_host
+    compiled.choose_device = _by_default
 
 
 @pytest.hookimpl(trylast=True)

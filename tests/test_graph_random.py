@@ -128,8 +128,8 @@ def check(seed, engine):
 
 
 @pytest.mark.parametrize("seed", range(_FIRST, _FIRST + math.ceil(36 * MULTIPLIER)))
-def test_on_the_cpu(seed):
-    check(seed, "cpu")
+def test_on_the_default_engine(seed):
+    check(seed, None)
 
 
 @pytest.mark.parametrize("seed", range(_FIRST, _FIRST + math.ceil(3 * MULTIPLIER)))

@@ -61,7 +61,7 @@ def test_an_architecture_matches_the_reference_at_several_sizes(name):
 @pytest.mark.parametrize("name", ["decoder", "residual"])
 def test_an_architecture_on_a_device_matches_the_cpu(name, device):
     model, (_, feeds) = ARCHITECTURES[name]
-    assert_close(Session(model, device).run(None, feeds), Session(model).run(None, feeds))
+    assert_close(Session(model, device).run(None, feeds), Session(model, "cpu").run(None, feeds))
 
 
 def test_inputs_and_outputs_are_described_and_chosen_by_name():

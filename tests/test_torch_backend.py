@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import primforge.torch  # noqa: E402
 from primforge.targets.cpu import team  # noqa: E402
-from primforge.torch import function, partitioning, segment  # noqa: E402
+from primforge.torch import function, segment  # noqa: E402
 from tests.support.pytorch import (  # noqa: E402
     assert_agrees,
     assert_close,
@@ -221,19 +221,6 @@ def test_threads_may_share_a_model(large_call):
     wanted = large_call()
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(lambda _: torch.equal(large_call(), wanted), range(12)))
-
-
-def test_segments_run_on_a_device(plans, device, monkeypatch):
-    """On OpenCL, host tensors stand in for those that PyTorch would have there."""
-    model, x = perceptron(), torch.randn(5, 8)
-    if device == "opencl":
-        monkeypatch.setattr(partitioning, "engine_of", lambda _: device)
-    elif torch.cuda.is_available():
-        model, x = model.cuda(), x.cuda()
-    else:
-        pytest.skip("this PyTorch is built without CUDA")
-    assert_agrees(model, x)
-    assert plans.segments()[0].graph.backend.name.startswith(device)
 
 
 def test_explain_says_what_stays_and_what_it_costs(plans):

@@ -58,7 +58,7 @@ def steps_of(compiled):
     return re.findall(r"^\d+: (.*)$", compiled.explain(), re.MULTILINE)
 
 
-def checked_steps(model, *arrays, engine="cpu", tolerance=1e-5):
+def checked_steps(model, *arrays, engine=None, tolerance=1e-5):
     """What `explain` lists, once the graph is known to agree with the calls."""
     compiled = built(model, *arrays).compile(engine)
     results = vars(compiled(*arrays)).values()

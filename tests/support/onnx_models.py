@@ -6,6 +6,10 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from primforge.onnx import Session
+from tests.support.compare import ENGINE
+
+if ENGINE != "cpu":
+    Session.__init__.__defaults__ = (ENGINE,)
 
 
 def ints(*values):
@@ -63,7 +67,7 @@ def single(kind, *arrays, fed=None, opset=21, outputs=1, **attributes):
     return net.model(*([names] if outputs == 1 else names)), feeds
 
 
-def result_of(kind, *arrays, engine=None, **options):
+def result_of(kind, *arrays, engine=ENGINE, **options):
     model, feeds = single(kind, *arrays, **options)
     return Session(model, engine).run(None, feeds)[0]
 
@@ -80,7 +84,7 @@ def assert_close(found, expected, tolerance=1e-5):
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * largest)
 
 
-def assert_agrees(model, feeds, engine=None):
+def assert_agrees(model, feeds, engine=ENGINE):
     assert_close(
         Session(model, engine).run(None, feeds), ReferenceEvaluator(model).run(None, feeds)
     )

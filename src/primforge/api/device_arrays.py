@@ -15,7 +15,7 @@ from primforge.api.interchange import form_of, unknown_type
 from primforge.api.placement import is_a
 from primforge.api.sparse_interchange import is_sparse, not_dense
 from primforge.api.tensor import Tensor
-from primforge.core.dtypes import DTYPES, DType
+from primforge.core.dtypes import DTYPES, U8, DType
 from primforge.core.errors import InvalidArgument, OutOfMemory
 from primforge.core.layout import MAX_RANK, Layout
 from primforge.targets.device import Buffer, Device, Queue
@@ -86,6 +86,10 @@ class Library:
         """A result from the library's own allocator; None if it cannot make this one."""
         return None
 
+    def scratch_for_a_graph(self, like: Any, nbytes: int) -> Any:
+        """Bytes that the allocator keeps for the graph being captured; None if it cannot."""
+        return None
+
 
 @functools.cache
 def _torch_types() -> tuple[dict[object, DType], dict[DType, object]]:
@@ -97,7 +101,7 @@ def _torch_types() -> tuple[dict[object, DType], dict[DType, object]]:
 
 
 @functools.cache
-def _torch_queue(device: Any) -> Callable[[], Queue]:
+def torch_queue(device: Any) -> Callable[[], Queue]:
     torch, ordinal = sys.modules["torch"], device.ordinal
     # The public way makes an object, and takes several times as long as a launch.
     raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -124,7 +128,7 @@ class _Torch(Library):
                 f"{argument} is a PyTorch tensor that would not share its memory ({error}). "
                 "Pass an ordinary dense tensor."
             ) from error
-        origin = _lent(device, address, 0, _torch_queue(device), storage)
+        origin = _lent(device, address, 0, torch_queue(device), storage)
         memory = placed_at(dtype, layout, origin._replace(writeable=tensor is value))
         if len(layout.dimensions) > MAX_RANK or (
             memory.array.nbytes and address + memory.array.nbytes > stop
@@ -142,6 +146,9 @@ class _Torch(Library):
         strides = [each.stride for each in layout.dimensions]
         with _allocating(torch.cuda.OutOfMemoryError, nbytes):
             return torch.empty_strided(layout.shape, strides, dtype=theirs, device=like.device)
+
+    def scratch_for_a_graph(self, like: Any, nbytes: int) -> Any:
+        return self.empty(like, U8, Layout.row_major((nbytes,)), nbytes)
 
 
 class _Cupy(Library):

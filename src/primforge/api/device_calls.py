@@ -22,7 +22,7 @@ from primforge.api.request import by_field
 from primforge.api.resolve import Placed
 from primforge.api.tensor import wrap
 from primforge.api.transfers import compacted, download_into, has_gaps, to_read, uploaded
-from primforge.core.errors import InvalidArgument, OutOfMemory
+from primforge.core.errors import InvalidArgument, OutOfMemory, Unsupported
 from primforge.schedule.gpu.frame import VECTOR_BYTES
 from primforge.targets.device import Buffer, Device, Launcher, Queue
 
@@ -94,7 +94,7 @@ class DeviceCall:
         if scratchpad is not None and (lent := self._lent(scratchpad, resident)) is not None:
             fresh.append(lent)
         elif self._program.scratch_bytes:
-            fresh.append(self._device.allocate(self._program.scratch_bytes, self.queue))
+            fresh.append(self._scratch(everything, homes))
         constants: list[Any] = [memory.array for memory in caller.constants.values()]
         self._buffers: list[Buffer] = [*(memory.array for memory in given), *constants, *fresh]
         # What is settled, as a constant is, may be read on any queue.
@@ -102,6 +102,19 @@ class DeviceCall:
         self._written = [
             each.block for each in (*(out.array for out in given[len(values) :]), *fresh)
         ]
+
+    def _scratch(self, everything: Sequence[Any], homes: Sequence[Device | None]) -> Buffer:
+        device, nbytes = self._device, self._program.scratch_bytes
+        if not device.is_captured(self.queue):
+            return device.allocate(nbytes, self.queue)
+        # Our pool would hand the block on, while the caller's graph still writes to it.
+        for value, home in zip(everything, homes, strict=True):
+            if home and (found := library_of(value).scratch_for_a_graph(value, nbytes)) is not None:
+                return memory_on(found, "scratch", device).array
+        raise Unsupported(
+            "the stream is being captured, and this call needs scratch that lasts as long as the "
+            "graph. Bind the call before the capture, or pass a scratchpad."
+        )
 
     def _lent(self, scratchpad: object, resident: Sequence[DeviceMemory | None]) -> Buffer | None:
         """The part of a scratchpad that the temporaries take, if they take any."""
@@ -206,8 +219,10 @@ class DeviceCall:
     def result(self) -> Any:
         return self._caller.packaged(self._results)
 
-    def launchers(self, queue: Queue) -> list[Launcher]:
-        return self._program.launchers(self._buffers, queue)  # type: ignore[no-any-return]
+    def launchers(self, queue: Queue, *, singly: bool = False) -> list[Launcher]:
+        """Unless `singly`, one may stand for many kernels."""
+        program = getattr(self._program, "program", self._program) if singly else self._program
+        return program.launchers(self._buffers, queue)  # type: ignore[no-any-return]
 
     def run(self) -> Any:
         launchers = self.launchers(self.queue)

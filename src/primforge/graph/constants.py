@@ -10,7 +10,7 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from primforge.ops.operation import row_major
 
 if TYPE_CHECKING:
     from primforge.api.device_arrays import DeviceMemory
+    from primforge.targets.device import Device
 
 _LARGEST_KNOWN_BY_CONTENT = 256
 _SMALLEST_USED_IN_PLACE = 1 << 20
@@ -55,7 +56,9 @@ class Known:
 class Constants:
     """What several compiled graphs share. An entry lives for as long as one of them uses it."""
 
-    def __init__(self) -> None:
+    def __init__(self, upload: Callable[[Memory, Device], DeviceMemory] | None = None) -> None:
+        self.upload = upload
+        """Puts a packed constant on a device, if it is not to come from the device's pool."""
         self.known: weakref.WeakValueDictionary[Hashable, Known] = weakref.WeakValueDictionary()
         self.pools = Pools()
 
@@ -171,10 +174,14 @@ def _on_the_host(node: Node, arrangement: Arrangement | None) -> Memory:
     return result
 
 
-def _form(node: Node, arrangement: Arrangement | None, backend: Backend) -> Memory | DeviceMemory:
+def _form(
+    node: Node, arrangement: Arrangement | None, backend: Backend, store: Constants
+) -> Memory | DeviceMemory:
     form: Memory | DeviceMemory
     if backend.device is None:
         form = _on_the_host(node, arrangement)
+    elif store.upload:
+        form = store.upload(_on_the_host(node, arrangement), backend.device)
     else:
         from primforge.api.device_tensor import constant_copy  # Most processes never need it.
 
@@ -221,7 +228,7 @@ class Supply:
     def _buffer(self, node: Node, arrangement: Arrangement | None) -> tuple[str, Layout]:
         known, key = self._identified(node), (self._backend.device, arrangement)
         if key not in known.forms:
-            known.forms.setdefault(key, _form(node, arrangement, self._backend))
+            known.forms.setdefault(key, _form(node, arrangement, self._backend, self._store))
         name = self._names.setdefault((known, arrangement), f"constant {len(self._names)}")
         self.buffers[name] = known.forms[key]
         return name, known.forms[key].layout

@@ -51,6 +51,14 @@ def fault_among(graph: Graph, indices: Any, allowed: range) -> Any:
     return formula(graph, _find_bad_index, [indices], (), S64, allowed, over=indices.shape)
 
 
+def are_no_faults(graph: Graph, faults: Sequence[Any]) -> Any:
+    """One truth for several results of `fault_among`."""
+    worst = functools.reduce(
+        lambda *both: graph._map("worse fault", greater, both, S64.name), faults
+    )
+    return graph._map("no fault", lambda it: it == NO_FAULT, [worst], BOOLEAN.name)
+
+
 def from_either_end(frame: Frame, index: Expr, size: int) -> tuple[Expr, Expr]:
     """An index that counts from the end if it is negative, and whether it is in range."""
     index, length = index.cast(S64), frame.number(size)

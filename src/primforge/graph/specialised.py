@@ -142,8 +142,10 @@ class Specialised(Caller):
             else [each for task in lowered.tasks for each in placed_launches(task, lowered.offsets)]
         )
         buffers, size = self._buffers(fresh, outs), lowered.arena_bytes
-        if self.backend.device is not None:
-            return self.backend.link(Schedule(launches, {ARENA: size}), buffers)
+        if (device := self.backend.device) is not None:
+            program = self.backend.link(Schedule(launches, {ARENA: size}), buffers)
+            first = len(self.names) + len(outs)
+            return device.replayed(program, range(first, first + len(self.constants)))
         return HostProgram(self.backend.link(Schedule(launches), [*buffers, ARENA]), size)
 
     def _check_out(self, name: str, out: Placed) -> None:
@@ -222,4 +224,4 @@ class Specialised(Caller):
             launch()
             device.wait(call.queue)
 
-        return [functools.partial(run, each) for each in call.launchers(call.queue)]
+        return [functools.partial(run, each) for each in call.launchers(call.queue, singly=True)]

@@ -10,7 +10,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -231,6 +231,14 @@ class Device:
 
     def hold(self, blocks: list[Block], queue: Queue) -> None:
         """Keep these until `queue` has finished what it has now. Only CUDA is lent any."""
+
+    def replayed(self, program: Any, constants: Collection[int]) -> Any:
+        """What stands for a long `DeviceProgram`, if the device can queue one in fewer steps."""
+        return program
+
+    def is_captured(self, queue: Queue) -> bool:
+        """Whether the caller is recording what the queue is given, to run it later and often."""
+        return False
 
     def load(self, source: Source, threads: int) -> Any:
         if source.uses_double and not self.has_double:

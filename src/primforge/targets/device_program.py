@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from array import array
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ from primforge.targets.c_emitter import emit
 from primforge.targets.device import Buffer, Device, Launcher, Queue
 from primforge.targets.words import word_of
 
-_SCRATCH = -1
 _SCRATCH_ALIGNMENT = 256
 _MOST_GROUPS = (1 << 31) - 1
 
@@ -57,19 +57,33 @@ def _room(words: array[int]) -> int:
 
 
 class DeviceProgram:
+    SCRATCH = -1
+    """Its place among a call's buffers."""
+
     def __init__(self, schedule: Schedule, buffers: Mapping[str, int], device: Device) -> None:
         """`buffers` says where each comes among those of a call."""
         self._device, self.scratch_bytes = device, 0
         self._places = {name: (number, 0) for name, number in buffers.items()}
         for name, size in schedule.temporaries.items():
-            self._places[name] = _SCRATCH, self._reserve(size)
+            self._places[name] = self.SCRATCH, self._reserve(size)
         self._steps = [self._step(launch) for launch in schedule.launches]
         self._launches = schedule.launches
+        kernels = [step.kernel for step in self._steps if isinstance(step.kernel, _Compiled)]
+        self.uploads = any(each.words_in_memory for each in kernels)
+        """Whether some kernel's arguments are copied to scratch, for which the host waits."""
 
     def temporary_bytes(self, threads: int) -> int:
         """What a caller's scratchpad may stand in for. Addresses are never kept in one."""
-        kernels = [step.kernel for step in self._steps if isinstance(step.kernel, _Compiled)]
-        return 0 if any(each.words_in_memory for each in kernels) else self.scratch_bytes
+        return 0 if self.uploads else self.scratch_bytes
+
+    @functools.cached_property
+    def _order(self) -> list[tuple[int, int]]:
+        return list(in_order(self._launches))
+
+    def buffers_used(self) -> list[set[int]]:
+        """For each launch, as often as it runs, their places among a call's."""
+        used = [{number for _, number, _, _ in step.pointers} for step in self._steps]
+        return [used[step] for step, _ in self._order]
 
     def _reserve(self, size: int) -> int:
         offset = self.scratch_bytes
@@ -97,10 +111,12 @@ class DeviceProgram:
         offset = self._reserve(_room(words) * launch.turns) if kernel.words_in_memory else 0
         return _Step(kernel, words, pointers, launch.tasks, offset)
 
-    def launchers(self, buffers: Sequence[Buffer], queue: Queue) -> list[Launcher]:
+    def launchers(
+        self, buffers: Sequence[Buffer], queue: Queue, launches: slice = slice(None)
+    ) -> list[Launcher]:
         """If there are `scratch_bytes`, the last buffer holds them."""
         device, found = self._device, []
-        for step, turn in in_order(self._launches):
+        for step, turn in self._order[launches]:
             kernel, template, moving, groups, words_offset = self._steps[step]
             pointers = [(key, number, offset + turn * pace) for key, number, offset, pace in moving]
             if isinstance(kernel, LibraryCall):
@@ -113,7 +129,8 @@ class DeviceProgram:
                 words[place] = buffer.address + offset
             passed: bytes | Buffer = words.tobytes()
             if kernel.words_in_memory:
-                passed = buffers[_SCRATCH].part(words_offset + turn * _room(words), 8 * len(words))
+                start = words_offset + turn * _room(words)
+                passed = buffers[self.SCRATCH].part(start, 8 * len(words))
                 device.upload(passed, np.frombuffer(words, np.uint8), queue)
             found.append(device.launcher(kernel.code, passed, used, groups, queue))
         return found

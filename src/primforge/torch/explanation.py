@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import time
 from collections.abc import Mapping
@@ -144,7 +145,8 @@ def explain(
         return compiled(module, examples, options, timed)
 
     model = getattr(model, "_orig_mod", model)
-    _differentiate(
-        torch.compile(model, backend=backend, isolate_recompiles=True)(*inputs, **keywords)
-    )
+    # Before PyTorch 2.13, each call counts against the model's limit of recompilations.
+    apart = {"isolate_recompiles": True}
+    apart = apart if apart.keys() <= inspect.signature(torch.compile).parameters.keys() else {}
+    _differentiate(torch.compile(model, backend=backend, **apart)(*inputs, **keywords))
     return explanation

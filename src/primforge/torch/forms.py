@@ -38,6 +38,10 @@ class Form(NamedTuple):
         return TYPES[self.torch_dtype]
 
     @property
+    def is_cuda(self) -> bool:
+        return bool(self.device.type == "cuda")
+
+    @property
     def is_empty(self) -> bool:
         return not math.prod(self.shape)
 

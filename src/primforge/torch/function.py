@@ -11,7 +11,7 @@ from primforge.core.cache import BoundedCache
 from primforge.torch.forms import is_ordinary
 from primforge.torch.partitioning import program_for
 from primforge.torch.program import Program
-from primforge.torch.weights import Watch
+from primforge.torch.weights import Packed, Watch
 
 _PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _PLANNED_AT_ONCE = 32
@@ -35,19 +35,31 @@ class Function:
         self._calls: BoundedCache[int] = BoundedCache(4096)
 
     def __call__(self, arguments: list[Any]) -> Any:
-        if (program := self.program(arguments)) is None:
+        packed = self._packed(arguments)
+        if packed is None or (program := self._program(arguments, packed)) is None:
             return self.module(*arguments)
-        return program.run(arguments)
+        if packed.on_the_gpu is None:
+            return program.run(arguments)
+        results = packed.on_the_gpu.compared_beside(lambda: program.run(list(arguments)))
+        return self(arguments) if packed.on_the_gpu.have_changed else results
 
     def program(self, arguments: Sequence[Any]) -> Program | None:
         """None for rare sizes, or if some tensor's bytes may not be its values."""
+        packed = self._packed(arguments)
+        return None if packed is None else self._program(arguments, packed)
+
+    def _packed(self, arguments: Sequence[Any]) -> Packed | None:
+        is_plain = _PLAIN.issuperset([type(arguments[at]) for at in self._tensors])
+        return self._watch.packed_for(arguments) if is_plain else None
+
+    def _program(self, arguments: Sequence[Any], packed: Packed) -> Program | None:
         tensors = [arguments[at] for at in self._varying]
-        if not _PLAIN.issuperset([type(arguments[at]) for at in self._tensors]):
-            return None
         forms = [(each.shape, each.stride(), each.dtype, each.is_neg()) for each in tensors]
         key: Hashable = (*forms, *[arguments[at] for at in self._sizes])
-        packed = self._watch.packed_for(arguments)
         if (program := packed.programs.get(key)) is None:
+            # Planning loads kernels and waits for copies, which would spoil a capture.
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                return None
             if self._is_rare(key) or not all(is_ordinary(arguments[at]) for at in self._tensors):
                 return None
             program = program_for(self.module, arguments, packed, self._winograd)

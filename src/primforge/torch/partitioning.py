@@ -15,28 +15,19 @@ import torch
 from torch.fx.node import map_arg
 
 from primforge.core.layout import Arrangement
+from primforge.graph.formulas import are_no_faults
 from primforge.graph.nodes import Input, Output, ordered
 from primforge.graph.partitions import compile_nodes
 from primforge.torch.forms import SYMBOLIC, Declined, Form, Sizes, is_ordinary, require
 from primforge.torch.program import Program, Step
 from primforge.torch.rewrites import PRIVATE
 from primforge.torch.segment import Segment
-from primforge.torch.spelling import Draft, is_view
+from primforge.torch.spelling import Draft, base_of, is_view
 from primforge.torch.table import name_of
 from primforge.torch.weights import Packed
 
 _BLANKS = ("empty_like", "new_empty", "new_empty_strided")
 """They need nothing of their tensor but what was traced."""
-
-
-def engine_of(device: Any) -> str:
-    return str(device)
-
-
-def _base(node: Any) -> Any:
-    while is_view(node):
-        node = node.args[0]
-    return node
 
 
 def _mutates(node: Any) -> bool:
@@ -101,7 +92,7 @@ class _Cutter:
         """Those of a node and of its views."""
         for node in self.nodes:
             for each in [] if is_view(node) else node.all_input_nodes:
-                self.users.setdefault(_base(each), []).append(node)
+                self.users.setdefault(base_of(each), []).append(node)
 
     def program(self) -> Program:
         for node in self.nodes[:-1]:
@@ -134,7 +125,7 @@ class _Cutter:
             made = self.draft.add(node)
         except Declined as reason:
             self.reasons[node] = str(reason)
-            if any(_base(each) in self.draft.made for each in node.all_input_nodes):
+            if any(base_of(each) in self.draft.made for each in node.all_input_nodes):
                 self.close_segment()
             self.leave_to_pytorch(node)
             return
@@ -181,17 +172,20 @@ class _Cutter:
         if not wanted and not draft.checks:
             return
         forms = [self.form_for(node) for node in wanted]
-        values = [*[draft.made[node] for node in wanted], *[each.fault for each in draft.checks]]
         self.laid.update(zip(wanted, forms, strict=True))
-        forms += [Form((), (), torch.int64, draft.device)] * len(draft.checks)
-        names = [node.name for node in wanted] + [f"check {at}" for at in range(len(draft.checks))]
+        verdicts, dtype = [each.fault for each in draft.checks], torch.int64
+        if verdicts and draft.device.type == "cuda":
+            verdicts, dtype = [are_no_faults(draft.graph, verdicts)], torch.bool
+        values = [*[draft.made[node] for node in wanted], *verdicts]
+        forms += [Form((), (), dtype, draft.device)] * len(verdicts)
+        names = [node.name for node in wanted] + [f"check {at}" for at in range(len(verdicts))]
         outputs = {
             name: Output(draft.graph._node(value, name), form.arrangement)
             for name, value, form in zip(names, values, forms, strict=True)
         }
         used = ordered(each.node for each in outputs.values())
         inputs = {node.step.name: node for node in used if isinstance(node.step, Input)}
-        engine, store = engine_of(draft.device), self.packed.store
+        engine, store = str(draft.device), self.packed.store
         compiled = compile_nodes(list(inputs.values()), outputs, engine, store, self.winograd)
         reads = [draft.inputs[name] for name in inputs]
         unsure = [at for at, node in enumerate(reads) if node not in self.laid]

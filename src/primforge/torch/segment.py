@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from primforge.api import scratchpads
 from primforge.api.memory import pointer_to
 from primforge.api.resolve import Placed
 from primforge.core import system
@@ -19,7 +18,9 @@ from primforge.graph.accounts import explanation
 from primforge.graph.formulas import NO_FAULT
 from primforge.graph.pools import Pools
 from primforge.graph.specialised import Specialised, with_an_arena
+from primforge.schedule.gpu.frame import VECTOR_BYTES
 from primforge.targets.cpu import team
+from primforge.torch.device_segment import DeviceLauncher
 from primforge.torch.forms import TYPES, Form
 from primforge.torch.table import Check
 
@@ -43,7 +44,10 @@ def _placed(tensor: Any) -> Placed:
 
 
 class Segment:
-    """It takes its inputs, and returns new tensors of these forms. The faults come last."""
+    """It takes its inputs, and returns new tensors of these forms.
+
+    The graph's last outputs are the checks' faults or, on CUDA, whether there is none.
+    """
 
     def __init__(
         self,
@@ -55,19 +59,24 @@ class Segment:
         """`unsure` numbers the inputs that PyTorch computes, whose strides may be any."""
         self.graph, self._forms, self._unsure = graph, forms, unsure
         self._checks = [each._replace(fault=None) for each in checks]
+        names = " or ".join(dict.fromkeys(each.operation for each in checks))
+        self._complaint = f"{names}: an index is out of range. Check the model's inputs."
         sizes = [each.dtype.bytes_for(math.prod(each.shape)) for each in forms]
         self._large = [at for at, size in enumerate(sizes) if size >= _SMALLEST_IN_HUGE_PAGES]
         self._programs: dict[Hashable, Any] = {}
-        self._scratch_bytes: int | None = None
-        if graph.backend.device is None:
-            self._constants = [each.array for each in graph.constants.values()]
+        self._launcher = DeviceLauncher(graph, forms[0].device) if forms[0].is_cuda else None
+        self._constants = [each.array for each in graph.constants.values()]
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        results = [form.allocate() for form in self._forms]
-        if self.graph.backend.device is None:
-            self._run_on_the_host(inputs, results)
-        else:
-            self._run_on_the_device(inputs, results)
+        addresses = [each.data_ptr() for each in inputs]
+        if not all(addresses):
+            raise InvalidArgument(
+                "an input of the compiled graph has no memory: its storage was freed or resized. "
+                "Give it its values back before the call."
+            )
+        if self._launcher is not None:
+            return self._run_on_cuda(self._launcher, inputs, addresses)
+        results = self._run_on_the_host(inputs, addresses)
         for check in reversed(self._checks):
             if (index := results.pop().item()) != NO_FAULT:
                 raise IndexError(
@@ -79,29 +88,28 @@ class Segment:
     def explain(self) -> str:
         return explanation(self.graph)
 
-    def _run_on_the_host(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    def _program(self, inputs: Sequence[Any], misaligned: Sequence[int] = ()) -> Any:
         unsure = [inputs[at] for at in self._unsure]
-        key = tuple([(each.shape, each.stride(), each.dtype) for each in unsure])
+        key = *[(each.shape, each.stride(), each.dtype) for each in unsure], *misaligned
         if (program := self._programs.get(key)) is None:
-            program = self._programs[key] = self.graph.prepare([*map(_placed, inputs)], ()).program
-        addresses = [each.data_ptr() for each in inputs]
-        if not all(addresses):
-            raise InvalidArgument(
-                "an input of the compiled graph has no memory: its storage was freed or resized. "
-                "Give it its values back before the call."
-            )
+            prepared = self.graph.prepare([*map(_placed, inputs)], (), (), misaligned)
+            program = self._programs[key] = prepared.program
+        return program
+
+    def _run_on_the_host(self, inputs: Sequence[Any], addresses: Sequence[int]) -> list[Any]:
+        program, results = self._program(inputs), [form.allocate() for form in self._forms]
         for each in (results[at] for at in self._large):
             system.prefer_huge_pages(each.data_ptr(), each.nbytes)
         written = [pointer_to(each.data_ptr()) for each in results]
         team.set_openmp_threads(torch.get_num_threads())
         _launcher()(program, None, *map(pointer_to, addresses), *self._constants, *written)
+        return results
 
-    def _run_on_the_device(self, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-        """A call on PyTorch's tensors follows its current stream unasked."""
-        if self._scratch_bytes is None:
-            program = self.graph.prepare(list(self.graph.inputs.values()), ()).program
-            self._scratch_bytes = scratchpads.bytes_wanted(program)
-        scratch = None
-        if self._scratch_bytes and results[0].is_cuda:
-            scratch = results[0].new_empty(self._scratch_bytes, dtype=torch.uint8)
-        self.graph.run(inputs, dict(zip(self.graph.results, results, strict=True)), None, scratch)
+    def _run_on_cuda(
+        self, launcher: DeviceLauncher, inputs: Sequence[Any], addresses: Sequence[int]
+    ) -> list[Any]:
+        misaligned = [at for at, address in enumerate(addresses) if address % VECTOR_BYTES]
+        results = launcher.run(self._program(inputs, misaligned), addresses, self._forms)
+        if self._checks:  # As in eager mode, the GPU itself fails, and the host need not wait.
+            torch._assert_async(results.pop(), self._complaint)
+        return results

@@ -28,6 +28,12 @@ def is_view(node: Any) -> bool:
     return entry is not None and entry.is_view
 
 
+def base_of(node: Any) -> Any:
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
 def arguments_of(node: Any) -> list[Any]:
     """All those of the schema, in its order."""
     schema = getattr(node.target, "_schema", None)

@@ -120,6 +120,5 @@ class Site:
         return self.graph._map(key, function, list(operands), dtype.name)
 
     def check_indices(self, indices: Value, allowed: range) -> None:
-        require(self.result.device.type == "cpu", "checking its indices would wait for the GPU")
         require(indices.dtype in ("s32", "s64"), "its indices are a mask")
         self.checks.append(Check(fault_among(self.graph, indices, allowed), self.kind, allowed))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from primforge.core.errors import EngineUnavailable, Error, OutOfMemory
 from primforge.ir.launch import Declined, LibraryCall, LibraryProduct
 from primforge.targets.c_emitter import Source
-from primforge.targets.cuda import compiler, cublaslt, cudnn
+from primforge.targets.cuda import compiler, cublaslt, cudnn, graphs
 from primforge.targets.device import Block, Buffer, Device, HostBytes, Launcher, Queue
 
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
@@ -91,6 +91,20 @@ class _OwnedStream:
         self._device.unused_streams.append(self._handle)
 
 
+class CudaGraph:
+    """Launches that are ready to be queued as one."""
+
+    def __init__(self, device: CudaDevice, handle: Any) -> None:
+        self._device, self._handle = device, handle
+
+    def launch(self, queue: Queue) -> None:
+        """The caller makes the device's context current."""
+        _checked(*_driver().cuGraphLaunch(self._handle, queue.handle))
+
+    def __del__(self) -> None:
+        self._device.unused_graphs.append(self._handle)
+
+
 class CudaDevice(Device):
     dialect, has_library = compiler.DIALECT, True
 
@@ -123,6 +137,9 @@ class CudaDevice(Device):
         self.default_queue = Queue(0, 0, owner=True)
         self.unused_modules: list[Any] = []
         self.unused_streams: list[int] = []
+        self.unused_graphs: list[Any] = []
+        self._capturing = threading.RLock()
+        """The driver refuses to wait for a whole device while one of its streams is captured."""
         self._loans: list[tuple[Any, list[Block]]] = []
 
     def __enter__(self) -> Any:
@@ -188,8 +205,52 @@ class CudaDevice(Device):
             _checked(*driver.cuStreamSynchronize(queue.handle))
 
     def synchronize(self) -> None:
-        with self as driver:
+        with self._capturing, self as driver:
             _checked(*driver.cuCtxSynchronize())
+
+    def replayed(self, program: Any, constants: Collection[int]) -> graphs.ReplayedProgram:
+        return graphs.ReplayedProgram(program, constants, self)
+
+    def is_captured(self, queue: Queue) -> bool:
+        if not queue.handle:  # The legacy stream never is.
+            return False
+        with self as driver:
+            return bool(int(_checked(*driver.cuStreamIsCapturing(queue.handle))))
+
+    @functools.cached_property
+    def _capture_queue(self) -> Queue:
+        return self.new_queue()
+
+    def capture(self, launchers_on: Callable[[Queue], list[Launcher]]) -> CudaGraph | None:
+        """Nothing runs. None if it cannot be done now, and the launches must be made one by one."""
+        if not self._capturing.acquire(blocking=False):
+            return None
+        try:
+            with self as driver:
+                while self.unused_graphs:  # One that is still running is freed when it ends.
+                    driver.cuGraphExecDestroy(self.unused_graphs.pop())
+                return self._captured(launchers_on(self._capture_queue))
+        finally:
+            self._capturing.release()
+
+    def _captured(self, launchers: list[Launcher]) -> CudaGraph | None:
+        driver, stream = self._driver, self._capture_queue.handle
+        # The other modes would forbid allocations meanwhile, to this thread or to all.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        if int(driver.cuStreamBeginCapture(stream, mode)[0]):
+            return None
+        try:
+            for launch in launchers:
+                launch()
+        except Error:  # If the capture is not to blame, the plain launch will say so again.
+            return None
+        finally:
+            status, graph = driver.cuStreamEndCapture(stream)
+            if not int(status):
+                status, ready = driver.cuGraphInstantiate(graph, 0)
+                driver.cuGraphDestroy(graph)
+            found = None if int(status) else CudaGraph(self, ready)
+        return found
 
     def upload(self, buffer: Buffer, host: HostBytes, queue: Queue) -> None:
         if host.size:

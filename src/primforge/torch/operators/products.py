@@ -50,6 +50,26 @@ def attention(
     return found.dst, finite
 
 
+def _fused_attention(site: Site, *arguments: Any) -> tuple[Value, ...]:
+    """Whichever kernel PyTorch chose on CUDA. What it saves is in a form of that kernel's own."""
+    others = site.forms[1:]
+    require(not any(others), "PyTorch's backward pass needs its statistics")
+    return attention(site, *arguments)[0], *others
+
+
+@operator("_scaled_dot_product_flash_attention")
+def flash_attention(site: Site, query: Value, key: Value, value: Value, *more: Any) -> Any:
+    dropout, causal, _, scale = more
+    require(not causal or query.shape[-2] == key.shape[-2], "its triangle is not square")
+    return _fused_attention(site, query, key, value, dropout, causal, None, scale)
+
+
+@operator("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+def masked_attention(site: Site, query: Value, key: Value, value: Value, *more: Any) -> Any:
+    mask, _, dropout, causal, *_, scale = more
+    return _fused_attention(site, query, key, value, dropout, causal, mask, scale)
+
+
 @operator("_scaled_dot_product_flash_attention_for_cpu_backward")
 def attention_backward(site: Site, *arguments: Any) -> tuple[Value, ...]:
     *tensors, result, logsumexp, dropout, causal, mask, scale = arguments

@@ -1,0 +1,132 @@
+"""A compiled graph as CUDA graphs: addresses that move, sizes, streams, threads and captures."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import primforge as pf
+from primforge.targets.cuda.device import CudaDevice, CudaGraph
+from tests.support.graphs import OneByOne, assert_close, built, normal
+
+pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+ROWS = pf.Desc((None, 128), "f32")
+UP, DOWN = normal(128, 256) / 8, normal(256, 128) / 16
+
+
+def block(g, x):
+    """From 16 rows on, its products are the library's."""
+    hidden = g.eltwise(g.matmul(g.layer_norm(x), UP), "gelu_erf")
+    return g.softmax(g.matmul(hidden, DOWN))
+
+
+def assert_right(found, x):
+    assert_close(np.asarray(found), block(OneByOne(), x), 1e-4)
+
+
+@pytest.fixture
+def torch(device):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch is built without CUDA")
+    return torch
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Has an entry for each launch of a CUDA graph."""
+    graphs, launch = [], CudaGraph.launch
+    monkeypatch.setattr(
+        CudaGraph, "launch", lambda *given: graphs.append(given[0]) or launch(*given)
+    )
+    return graphs
+
+
+def test_a_bound_call_becomes_one_graph_that_reads_new_values(device, launched):
+    resident = pf.asarray(normal(64, 128), device)
+    compiled = built(block, ROWS).compile(device)
+    run = compiled.bind(resident)
+    for seed in range(5):
+        pf.reorder(x := normal(64, 128, seed=seed), out=resident)
+        assert_right(run().y0, x)
+    assert "library_product" in compiled.explain()
+    assert len(launched) == 4 and len(set(launched)) == 1
+
+
+def test_tensors_that_never_recur_leave_the_middle_a_graph(device, launched):
+    compiled, inputs = (
+        built(block, ROWS).compile(device),
+        [normal(64, 128, seed=at) for at in range(8)],
+    )
+    resident = [pf.asarray(each, device) for each in inputs]
+    results = [compiled(each).y0 for each in resident]
+    assert len(launched) == 7 and len(set(launched)) == 1
+    for found, x in zip(results, inputs, strict=True):
+        assert_right(found, x)
+
+
+def test_sizes_and_streams_take_turns(device, launched):
+    compiled, streams = built(block, ROWS).compile(device), [pf.Stream(device) for _ in range(2)]
+    for turn in range(36):
+        x = normal([3, 64, 65][turn % 3], 128, seed=turn)
+        assert_right(compiled(x, stream=streams[turn % 2]).y0, x)
+    assert len(launched) >= 18
+
+
+@pytest.mark.parametrize("has_own_stream", [False, True])
+def test_threads_share_a_graph(device, has_own_stream):
+    compiled, inputs = (
+        built(block, ROWS).compile(device),
+        [normal(64, 128, seed=at) for at in range(4)],
+    )
+
+    def work(x):
+        stream, resident = pf.Stream(device) if has_own_stream else None, pf.asarray(x, device)
+        results = [compiled(resident, stream=stream).y0 for _ in range(30)]
+        assert results[0].data_ptr  # It is shared from now on, and reading it waits for the device.
+        return [each.numpy() for each in results]
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(work, inputs))
+    for results, x in zip(found, inputs, strict=True):
+        assert_right(results[0], x)
+        assert all(np.array_equal(each, results[0]) for each in results)
+
+
+def test_if_a_capture_fails_the_kernels_still_run(device, monkeypatch, launched):
+    def spoilt(self, launchers_on, capture=CudaDevice.capture):
+        return capture(self, lambda queue: [*launchers_on(queue), lambda: self.wait(queue)])
+
+    run = built(block, ROWS).compile(device).bind(pf.asarray(x := normal(64, 128), device))
+    with monkeypatch.context() as patches:
+        patches.setattr(CudaDevice, "capture", spoilt)
+        for _ in range(3):
+            assert_right(run().y0, x)
+    assert not launched
+    for _ in range(3):
+        assert_right(run().y0, x)
+    assert launched
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_the_caller_captures_it_in_a_graph_of_its_own(torch, is_bound):
+    compiled, x = built(block, ROWS).compile(), torch.zeros(64, 128, device="cuda")
+    run = compiled.bind(x) if is_bound else lambda: compiled(x)
+    for _ in range(3):
+        run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = run().y0
+    for seed in range(2):
+        x.copy_(torch.tensor(values := normal(64, 128, seed=seed)))
+        graph.replay()
+        assert_right(result.cpu(), values)
+
+
+def test_a_capture_is_refused_scratch_that_would_not_last(torch):
+    compiled, x = built(block, ROWS).compile(), pf.asarray(normal(64, 128), "cuda")
+    stream = pf.Stream("cuda", side := torch.cuda.Stream())
+    out = compiled(x, stream=stream).y0
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=side):
+        torch.zeros(1, device="cuda")
+        with pytest.raises(pf.Unsupported, match="Bind the call"):
+            compiled(x, out=out, stream=stream)
