@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import primforge as pf
+from primforge.graph import passes
 from tests.support.compare import sample
 from tests.support.graphs import built, checked_steps, normal
 
@@ -311,3 +312,37 @@ def test_a_chain_of_views_may_be_longer_than_pythons_stack():
         return g.binary(y, shortened(g, normal(1103, 4, seed=1)), "add")
 
     assert checked_steps(model, normal(1103, 4)) == ["abs", "attention + add"]
+
+
+@pytest.fixture
+def as_for_a_library(monkeypatch):
+    """The rewrites of an engine that has one, on whichever engine runs the tests."""
+    liberties, optimised = {}, passes.optimised
+    monkeypatch.setattr(
+        passes, "optimised", lambda given, *_: optimised(given, passes.Liberties(**liberties), True)
+    )
+    return liberties
+
+
+def test_a_librarys_narrow_product_is_stored_and_its_formula_joins_the_norm(as_for_a_library):
+    def model(g, x):
+        rows = g.reshape(g.reorder(x, dtype="bf16"), (512, 32))
+        product = g.reshape(g.matmul(rows, W.astype(ml_dtypes.bfloat16)), x.shape)
+        return g.layer_norm(g.binary(product, x, "add", dtype="f32"))
+
+    steps = checked_steps(model, sample((2, 256, 32)))
+    assert steps == ["reorder", "matmul", "add + layer_norm"]
+
+
+@pytest.mark.parametrize("skips_roundings", [False, True])
+def test_a_librarys_convolution_takes_a_shortcut_only_if_it_may_skip_a_rounding(
+    as_for_a_library, skips_roundings
+):
+    def model(g, x):
+        y = g.convolution(x, g.reorder(FILTERS, dtype="bf16"), padding=1)
+        y = g.batch_norm(y, normal(8), normal(8, seed=3), **STATISTICS)
+        return g.eltwise(g.binary(x, y, "add"), "relu")
+
+    as_for_a_library["skips_roundings"] = skips_roundings
+    first, *_ = checked_steps(model, IMAGE.astype(ml_dtypes.bfloat16), tolerance=2**-7)
+    assert first == "convolution" + " + folded batch_norm + add + relu" * skips_roundings

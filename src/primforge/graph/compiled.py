@@ -55,8 +55,8 @@ class CompiledGraph:
 
     __module__ = "primforge.graph"
     __slots__ = (
-        "__weakref__", "_descs", "_engine", "_inputs", "_latest", "_outputs", "_specialised",
-        "_store", "_varying", "_winograd",
+        "__weakref__", "_descs", "_engine", "_inputs", "_latest", "_liberties", "_outputs",
+        "_specialised", "_store", "_varying",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -68,9 +68,10 @@ class CompiledGraph:
         outputs: Outputs,
         engine: object,
         store: Constants,
-        winograd: bool = False,
+        liberties: passes.Liberties,
     ) -> None:
-        self._inputs, self._outputs, self._store, self._winograd = inputs, outputs, store, winograd
+        self._inputs, self._outputs, self._store = inputs, outputs, store
+        self._liberties = liberties
         self._engine = None if engine is None else Engine(engine)
         steps = [each.step for each in inputs if isinstance(each.step, Input)]
         self._descs = {step.name: step.desc for step in steps}
@@ -87,7 +88,9 @@ class CompiledGraph:
             for name, shape in sizes.items():
                 desc = self._descs[name]
                 check_input(input_buffer(name), desc, desc.dtype, shape)
-            outputs = passes.optimised(with_sizes(self._outputs, sizes), self._winograd)
+            has_library = device is not None and device.has_library
+            outputs = with_sizes(self._outputs, sizes)
+            outputs = passes.optimised(outputs, self._liberties, has_library)
             found = Specialised(self._descs, sizes, outputs, backend_for(device), self._store)
             self._specialised.put((shapes, device), found)
         self._latest = found
@@ -214,4 +217,4 @@ class CompiledGraph:
                 raise Unsupported(
                     "This graph was pickled by a later primforge. Upgrade to open it."
                 )
-            self._create(*restored_nodes(state), state["engine"], Constants())
+            self._create(*restored_nodes(state), state["engine"], Constants(), passes.Liberties())

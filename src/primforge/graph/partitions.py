@@ -10,6 +10,7 @@ from primforge.core.errors import InvalidArgument, Unsupported
 from primforge.graph.compiled import CompiledGraph, public_shape
 from primforge.graph.constants import Constants, key_of, snapshot
 from primforge.graph.nodes import Constant, Input, Node, Opaque, Output, Outputs, Part, ordered
+from primforge.graph.passes import Liberties
 from primforge.ops.operation import row_major
 
 
@@ -32,7 +33,7 @@ def compile_nodes(
     outputs: Outputs,
     engine: object,
     store: Constants | None = None,
-    winograd: bool = False,
+    liberties: Liberties | None = None,
 ) -> CompiledGraph:
     """Whoever brings a store promises not to change the constants, which are then not copied."""
     for node in ordered((each.node for each in outputs.values()), constants=False):
@@ -44,7 +45,7 @@ def compile_nodes(
     if store is None:
         outputs, store = _with_own_constants(outputs), Constants()
     compiled = object.__new__(CompiledGraph)
-    compiled._create(inputs, outputs, engine, store, winograd)
+    compiled._create(inputs, outputs, engine, store, liberties or Liberties())
     return compiled
 
 

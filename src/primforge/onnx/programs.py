@@ -20,6 +20,7 @@ from primforge.graph.constants import Constants, as_array
 from primforge.graph.formulas import NO_FAULT
 from primforge.graph.nodes import Input, Output, ordered
 from primforge.graph.partitions import compile_nodes
+from primforge.graph.passes import Liberties
 from primforge.onnx.model import Model
 from primforge.onnx.tensors import Array, dtype_of
 from primforge.onnx.walk import Check, Tensor, Walk
@@ -79,7 +80,7 @@ class Program:
         inputs = {node.step.name: node for node in used if isinstance(node.step, Input)}
         self._inputs = list(inputs)
         self.compiled = compile_nodes(
-            list(inputs.values()), outputs, owner.engine, owner.constants, winograd=True
+            list(inputs.values()), outputs, owner.engine, owner.constants, Liberties(winograd=True)
         )
 
     def inputs(self, feeds: Feeds) -> dict[str, Array]:

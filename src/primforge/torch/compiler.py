@@ -10,6 +10,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 from primforge.core import checks
+from primforge.graph.passes import Liberties
 from primforge.torch import rewrites
 from primforge.torch.function import Function
 from primforge.torch.weights import packable
@@ -41,7 +42,8 @@ def compiled(
     def compile_graph(kind: str, graph: Any, _: Sequence[Any]) -> Function:
         is_inference = kind == "inference"
         weights = packable(graph, _lasting()) if is_inference and chosen["pack_weights"] else []
-        return function(graph, kind, weights, is_inference and chosen["winograd"])
+        liberties = Liberties(is_inference and chosen["winograd"], skips_roundings=is_inference)
+        return function(graph, kind, weights, liberties)
 
     return aot_autograd(
         inference_compiler=functools.partial(compile_graph, "inference"),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from primforge.core.cache import BoundedCache
+from primforge.graph.passes import Liberties
 from primforge.torch.forms import is_ordinary
 from primforge.torch.partitioning import program_for
 from primforge.torch.program import Program
@@ -21,9 +22,11 @@ recur, as when text is generated, and each further one runs in PyTorch until it 
 
 
 class Function:
-    def __init__(self, module: Any, kind: str, weights: Sequence[int], winograd: bool) -> None:
+    def __init__(
+        self, module: Any, kind: str, weights: Sequence[int], liberties: Liberties
+    ) -> None:
         """`kind` is "inference", "forward" or "backward". `weights` are places of arguments."""
-        self.module, self.kind, self._winograd = module, kind, winograd
+        self.module, self.kind, self._liberties = module, kind, liberties
         self._boxed_call = True  # AOTAutograd then passes one list, and lets us empty it.
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
         self._tensors = [at for at, each in enumerate(traced) if is_ordinary(each)]
@@ -62,7 +65,7 @@ class Function:
                 return None
             if self._is_rare(key) or not all(is_ordinary(arguments[at]) for at in self._tensors):
                 return None
-            program = program_for(self.module, arguments, packed, self._winograd)
+            program = program_for(self.module, arguments, packed, self._liberties)
             packed.programs.put(key, program)
         return program
 

@@ -18,6 +18,7 @@ from primforge.core.layout import Arrangement
 from primforge.graph.formulas import are_no_faults
 from primforge.graph.nodes import Input, Output, ordered
 from primforge.graph.partitions import compile_nodes
+from primforge.graph.passes import Liberties
 from primforge.torch.forms import SYMBOLIC, Declined, Form, Sizes, is_ordinary, require
 from primforge.torch.program import Program, Step
 from primforge.torch.rewrites import PRIVATE
@@ -68,9 +69,9 @@ def _laid_again(form: Form, tensor: Any) -> list[Any]:
 
 class _Cutter:
     def __init__(
-        self, module: Any, arguments: Sequence[Any], packed: Packed, winograd: bool
+        self, module: Any, arguments: Sequence[Any], packed: Packed, liberties: Liberties
     ) -> None:
-        self.nodes, self.packed, self.winograd = list(module.graph.nodes), packed, winograd
+        self.nodes, self.packed, self.liberties = list(module.graph.nodes), packed, liberties
         self.placeholders = [node for node in self.nodes if node.op == "placeholder"]
         self.mutates = any(map(_mutates, self.nodes))
         self.sizes = Sizes(self.placeholders, arguments)
@@ -186,7 +187,7 @@ class _Cutter:
         used = ordered(each.node for each in outputs.values())
         inputs = {node.step.name: node for node in used if isinstance(node.step, Input)}
         engine, store = str(draft.device), self.packed.store
-        compiled = compile_nodes(list(inputs.values()), outputs, engine, store, self.winograd)
+        compiled = compile_nodes(list(inputs.values()), outputs, engine, store, self.liberties)
         reads = [draft.inputs[name] for name in inputs]
         unsure = [at for at, node in enumerate(reads) if node not in self.laid]
         segment = Segment(compiled._example(), forms, draft.checks, unsure)
@@ -194,5 +195,7 @@ class _Cutter:
         self.held.update(wanted)
 
 
-def program_for(module: Any, arguments: Sequence[Any], packed: Packed, winograd: bool) -> Program:
-    return _Cutter(module, arguments, packed, winograd).program()
+def program_for(
+    module: Any, arguments: Sequence[Any], packed: Packed, liberties: Liberties
+) -> Program:
+    return _Cutter(module, arguments, packed, liberties).program()

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 
 from primforge.api.request import Request
-from primforge.core.dtypes import F32, F64
+from primforge.core.dtypes import BF16, F16, F32, F64, DType
 from primforge.graph.nodes import Node, Users, applied, permute, requested, reshape
 from primforge.graph.passes.matching import function_of, is_plain, is_used_only_by, zeros
 
 
-def _is_foldable(product: Node, user: Node, users: Users) -> bool:
+def _is_foldable(product: Node, user: Node, users: Users, keeps_roundings: bool = True) -> bool:
     """In a narrower type, the rounding between the two would be missed."""
+    narrow = (BF16, F16) if product.operation == "convolution" and not keeps_roundings else ()
     return (
         product.operation in ("matmul", "inner_product", "convolution")
         and is_plain(product, product.operation)
-        and product.dtype in (F32, F64)
+        and product.dtype in (F32, F64, *narrow)
         and (product.shape, product.dtype) == (user.shape, user.dtype)
         and is_used_only_by(product, user, users)
     )
@@ -36,8 +37,10 @@ def fold_bias(node: Node, users: Users) -> None:
             return
 
 
-def fold_batch_norm(node: Node, users: Users) -> None:
-    if not is_plain(node, "batch_norm") or not _is_foldable(node.source, node, users):
+def fold_batch_norm(node: Node, users: Users, *, keeps_roundings: bool) -> None:
+    if not is_plain(node, "batch_norm"):
+        return
+    if not _is_foldable(node.source, node, users, keeps_roundings):
         return
     product, channels = node.source, node.shape[1]
     weights, statistics = product.inputs["weights"], dict(node.inputs)
@@ -52,9 +55,12 @@ def fold_batch_norm(node: Node, users: Users) -> None:
     ):
         return
     parameters = node.request.parameters
+    wide = F64 if node.dtype is F64 else F32
+    if is_plain(weights, "reorder") and weights.source.dtype is wide:
+        weights = weights.source  # They are then rounded only once.
 
-    def normalised(source: Node, tensors: dict[str, Node]) -> Node:
-        return applied("batch_norm", parameters, {"src": source, **tensors}, node.dtype)
+    def normalised(source: Node, tensors: dict[str, Node], dtype: DType = node.dtype) -> Node:
+        return applied("batch_norm", parameters, {"src": source, **tensors}, dtype)
 
     factors = {name: each for name, each in statistics.items() if name != "shift"}
     factors["mean"] = zeros(node, (channels,))
@@ -63,7 +69,7 @@ def fold_batch_norm(node: Node, users: Users) -> None:
     else:
         swapped = (1, 0, *range(2, len(weights.shape)))
         weights = permute(normalised(permute(weights, swapped), factors), swapped)
-    bias = reshape(normalised(reshape(bias, (1, channels)), statistics), (channels,))
+    bias = reshape(normalised(reshape(bias, (1, channels)), statistics, wide), (channels,))
     inputs = {**product.inputs, "weights": weights, "bias": bias}
     node.become(requested(product.request, inputs, (*product.origins, "folded batch_norm")))
 
