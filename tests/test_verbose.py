@@ -12,6 +12,7 @@ import primforge as pf
 from primforge.api.operations import BACKWARD, OPERATIONS, RNN
 from primforge.api.verbose_problems import KINDS
 from primforge.core import system
+from tests.support.graphs import built
 from tests.support.logs import CASES, ones, verbose
 from tests.support.processes import run_python
 
@@ -235,3 +236,26 @@ def test_a_grouped_product_names_its_axis_and_its_groups(capsys):
     assert ",5x8:2x8x4," in first
     assert "src:f32::sparse:grouped:1:2::f0 wei:f32::sparse:grouped:0:2::f0" in second
     assert ",3x5:5x8," in second
+
+
+def check_log_of_a_graph(engine, capsys):
+    def model(g, x):
+        return g.softmax(g.eltwise(g.matmul(x, ones(4, 3)), "elu"))
+
+    with verbose("1,filter=graph"):
+        compiled = built(model, ones(2, 4)).compile(engine)
+        results = [compiled(ones(2, 4)).y0, compiled.bind(ones(2, 4))().y0]
+    np.testing.assert_allclose(results, np.full((2, 2, 3), 1 / 3), 1e-6)
+    lines = [line.split(",") for line in capsys.readouterr().out.splitlines() if "info" not in line]
+    kind = "cpu" if engine == "cpu" else "gpu"
+    steps = [["graph", "exec", kind, *each] for each in (["1", "matmul + elu"], ["2", "softmax"])]
+    assert [fields[2:7] for fields in lines] == 2 * steps
+    assert all(len(it) == 10 and engine in it[7] and float(it[9]) > 0 for it in lines)
+
+
+def test_a_graph_logs_each_kernel(capsys):
+    check_log_of_a_graph("cpu", capsys)
+
+
+def test_a_graph_on_a_device_logs_each_kernel(device, capsys):
+    check_log_of_a_graph(device, capsys)

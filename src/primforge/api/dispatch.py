@@ -93,8 +93,12 @@ def _log() -> Log | None:
 
 
 def _log_of(operation: Operation) -> Log | None:
-    """The log's format has no words for a graph, or for the operations that only a graph has."""
+    """A graph is no primitive, and nor are the operations that only a graph has."""
     return log if (log := _log()) and log.knows(operation.name) else None
+
+
+def log_of_graphs() -> Log | None:
+    return log if (log := _log()) and log.wants_graphs() else None
 
 
 def reset() -> None:

@@ -53,6 +53,7 @@ _TOPICS = {
     "debuginfo": (),
     "profile_externals": (),
 }
+_GRAPH = "graph"
 _SILENCE = ("none", "0")
 _PASSED_OVER = "  passed over "
 
@@ -72,7 +73,7 @@ class Log:
     def __init__(self, setting: str, timestamps: bool) -> None:
         self._timestamps, self._has_header = timestamps, False
         self._kernels: BoundedCache[bool] = BoundedCache(1024)
-        self._topics, self._kinds = {"error"}, set(KINDS)
+        self._topics, self._kinds = {"error"}, {*KINDS, _GRAPH}
         for token in filter(None, map(str.strip, setting.split(","))):
             name, _, value = token.partition("=")
             if (name := name.lower()) in _SILENCE:
@@ -101,8 +102,9 @@ class Log:
         self._kinds = {
             key for key, kind in KINDS.items() if search("primitive") or search(kind.name)
         }
+        self._kinds.update([_GRAPH] if search(_GRAPH) else [])
         if not self._kinds:
-            names = " ".join(dict.fromkeys(kind.name for kind in KINDS.values()))
+            names = " ".join([*dict.fromkeys(kind.name for kind in KINDS.values()), _GRAPH])
             self._complain(
                 f"PRIMFORGE_VERBOSE's filter is {pattern!r}: it matches none of {names}."
             )
@@ -118,18 +120,36 @@ class Log:
         lines.append(f"primitive,info,template:{'timestamp,' * self._timestamps}{_TEMPLATE}")
         return "".join(f"{_MARKER},{line}\n" for line in lines)
 
-    def _print(self, text: str, seconds_ago: float = 0) -> None:
+    def _print(self, text: str, seconds_ago: float = 0, component: str = "primitive") -> None:
         if not self._has_header:
             self._has_header = True
             _write(self._header())
         stamp = f"{(time.time() - seconds_ago) * 1000:f}," if self._timestamps else ""
-        _write(f"{_MARKER},{stamp}primitive,{text}\n")
+        _write(f"{_MARKER},{stamp}{component},{text}\n")
 
     def timed(self, text: str, seconds: float) -> None:
         self._print(f"{text},{seconds * 1000:g}", seconds)
 
     def knows(self, operation: str) -> bool:
         return operation in KINDS
+
+    def wants_graphs(self) -> bool:
+        return self._wants("exec", _GRAPH)
+
+    def kernel_of_a_graph(
+        self, engine: str, step: int, label: str, launch: Launch, seconds: float
+    ) -> None:
+        kind = "cpu" if engine.startswith("cpu") else "gpu"
+        fields = (
+            "exec",
+            kind,
+            str(step),
+            label,
+            f"primforge:{engine}:{launch.implementation}",
+            launch.detail,
+        )
+        text = ",".join(_one_line(each).replace(",", ";") for each in fields)
+        self._print(f"{text},{seconds * 1000:g}", seconds, _GRAPH)
 
     def failed(self, operation: str, error: Error) -> None:
         text = f"{KINDS[operation].name},{_one_line(str(error))}"

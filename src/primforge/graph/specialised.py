@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from primforge.api.backend import Backend
-from primforge.api.dispatch import Caller, Prepared, Result, byte_span
+from primforge.api.dispatch import Caller, Prepared, Result, byte_span, log_of_graphs
 from primforge.api.memory import Array
 from primforge.api.request import Request
 from primforge.api.resolve import Placed, overlaps_itself
@@ -17,6 +16,7 @@ from primforge.core.dtypes import F32, DType
 from primforge.core.errors import InvalidArgument, unknown_name
 from primforge.graph.arena import ARENA, placed_launches
 from primforge.graph.constants import Constants, Supply
+from primforge.graph.logged import LoggedProgram, Report, awaited, reported
 from primforge.graph.lowering import Lowered, Lowerer
 from primforge.graph.nodes import Outputs
 from primforge.graph.pools import Pools
@@ -37,6 +37,8 @@ WHOLE = _Whole()
 class HostProgram(NamedTuple):
     words: Array
     arena_bytes: int
+    logged: Sequence[tuple[Array, Report]] = ()
+    """If there is a log, the kernels that run in the place of `words`."""
 
 
 def with_an_arena(launch: Callable[..., Any], pools: Pools) -> Callable[..., Any]:
@@ -45,7 +47,11 @@ def with_an_arena(launch: Callable[..., Any], pools: Pools) -> Callable[..., Any
     def run(program: HostProgram, *arguments: Any) -> Any:
         arena = pools.take_arena(program.arena_bytes)
         try:
-            return launch(program.words, *arguments, arena)
+            if not program.logged:
+                return launch(program.words, *arguments, arena)
+            for words, report in program.logged:
+                result = reported(functools.partial(launch, words, *arguments, arena), report)
+            return result
         finally:
             pools.return_arena(arena)
 
@@ -75,6 +81,15 @@ def _is_alike(first: Placed, second: Placed) -> bool:
     return first.layout.is_empty or (
         first.dtype is second.dtype and simplified(first.layout) == simplified(second.layout)
     )
+
+
+def _kernels(lowered: Lowered) -> list[tuple[int, str, Launch]]:
+    """Each with the number and the label of its step."""
+    return [
+        (step, task.label, each)
+        for step, task in enumerate(lowered.tasks, 1)
+        for each in placed_launches(task, lowered.offsets)
+    ]
 
 
 class Specialised(Caller):
@@ -129,24 +144,27 @@ class Specialised(Caller):
         given, made = ([f"output {name!r}" for name in each] for each in (outs, fresh))
         return [*self.names, *given, *self.constants, *made]
 
-    def _link(
-        self,
-        lowered: Lowered,
-        fresh: Sequence[str],
-        outs: Sequence[str] = (),
-        only: Launch | None = None,
-    ) -> Any:
-        launches = (
-            [only]
-            if only
-            else [each for task in lowered.tasks for each in placed_launches(task, lowered.offsets)]
-        )
+    def _link(self, lowered: Lowered, fresh: Sequence[str], outs: Sequence[str] = ()) -> Any:
+        kernels = _kernels(lowered)
+        launches = [launch for *_, launch in kernels]
         buffers, size = self._buffers(fresh, outs), lowered.arena_bytes
-        if (device := self.backend.device) is not None:
-            program = self.backend.link(Schedule(launches, {ARENA: size}), buffers)
-            first = len(self.names) + len(outs)
-            return device.replayed(program, range(first, first + len(self.constants)))
-        return HostProgram(self.backend.link(Schedule(launches), [*buffers, ARENA]), size)
+        logged: list[tuple[Launch, Report]] = []
+        if log := log_of_graphs():
+            line = functools.partial(log.kernel_of_a_graph, self.backend.name)
+            for number, turn in in_order(launches):
+                report = functools.partial(line, *kernels[number])
+                logged.append((launches[number].at_turn(turn), report))
+        if (device := self.backend.device) is None:
+            singly = [(self._words([each], buffers), report) for each, report in logged]
+            return HostProgram(self._words(launches, buffers), size, singly)
+        program = self.backend.link(Schedule(launches, {ARENA: size}), buffers)
+        if logged:
+            return LoggedProgram(program, [report for _, report in logged], device)
+        first = len(self.names) + len(outs)
+        return device.replayed(program, range(first, first + len(self.constants)))
+
+    def _words(self, launches: list[Launch], buffers: Sequence[str]) -> Any:
+        return self.backend.link(Schedule(launches), [*buffers, ARENA])
 
     def _check_out(self, name: str, out: Placed) -> None:
         if name not in self.results:
@@ -192,36 +210,27 @@ class Specialised(Caller):
 
     def profile(self, values: Sequence[Any]) -> list[tuple[str, str, float]]:
         """Each kernel's label, name and seconds, in one run on inputs that lie as described."""
-        lowered = self.lowered
-        launches = [
-            (task.label, each)
-            for task in lowered.tasks
-            for each in placed_launches(task, lowered.offsets)
-        ]
-        order, seconds = list(in_order([each for _, each in launches])), [0.0] * len(launches)
-        runs = self._runs(values, [launches[number][1].at_turn(turn) for number, turn in order])
+        kernels = _kernels(self.lowered)
+        launches = [launch for *_, launch in kernels]
+        order, seconds = list(in_order(launches)), [list[float]() for _ in launches]
+        runs = self._runs(values, [launches[number].at_turn(turn) for number, turn in order])
         for (number, _), run in zip(order, runs, strict=True):
-            started = time.perf_counter()
-            run()
-            seconds[number] += time.perf_counter() - started
+            reported(run, seconds[number].append)
         return [
-            (label, launch.implementation, each)
-            for (label, launch), each in zip(launches, seconds, strict=True)
+            (label, launch.implementation, sum(each))
+            for (_, label, launch), each in zip(kernels, seconds, strict=True)
         ]
 
     def _runs(self, values: Sequence[Any], launches: list[Launch]) -> list[Callable[[], object]]:
         if (device := self.backend.device) is None:
             _, *arguments = self.arguments(values, {})
-            programs = [self._link(self.lowered, list(self.results), (), at) for at in launches]
+            buffers, size = self._buffers(list(self.results)), self.lowered.arena_bytes
+            programs = [HostProgram(self._words([each], buffers), size) for each in launches]
             # Being given back last, the arena is also the one that the next kernel takes.
             return [functools.partial(self.launch, each, *arguments) for each in programs]
         from primforge.api.device_calls import DeviceCall  # Most processes never need it.
 
         call = DeviceCall(self, values, {}, None)
         device.wait(call.queue)
-
-        def run(launch: Callable[[], object]) -> None:
-            launch()
-            device.wait(call.queue)
-
-        return [functools.partial(run, each) for each in call.launchers(call.queue, singly=True)]
+        launchers = call.launchers(call.queue, singly=True)
+        return [functools.partial(awaited, each, device, call.queue) for each in launchers]

@@ -56,6 +56,14 @@ def _room(words: array[int]) -> int:
     return -(-8 * len(words) // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
 
 
+class _Pointers:
+    def __init__(self, addresses: Sequence[int]) -> None:
+        self._addresses = addresses
+
+    def __getitem__(self, number: int) -> Buffer:
+        return Buffer(None, self._addresses[number], 0)  # type: ignore[arg-type]
+
+
 class DeviceProgram:
     SCRATCH = -1
     """Its place among a call's buffers."""
@@ -134,6 +142,12 @@ class DeviceProgram:
                 device.upload(passed, np.frombuffer(words, np.uint8), queue)
             found.append(device.launcher(kernel.code, passed, used, groups, queue))
         return found
+
+    def launchers_at(
+        self, addresses: Sequence[int], queue: Queue, launches: slice = slice(None)
+    ) -> list[Launcher]:
+        """As `launchers`, on a device whose buffers are nothing but addresses."""
+        return self.launchers(_Pointers(addresses), queue, launches)  # type: ignore[arg-type]
 
 
 def source(launch: Launch, device: Device, *, assembly: bool) -> str:

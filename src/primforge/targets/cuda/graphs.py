@@ -76,29 +76,18 @@ class ReplayedProgram:
                     if not (is_cut and self._replay(each, addresses, queue)):
                         self._launch(each.launches, addresses, queue)
 
-    def _launchers(self, launches: slice, addresses: Sequence[int], queue: Queue) -> list[Launcher]:
-        return self.program.launchers(_Pointers(addresses), queue, launches)  # type: ignore[arg-type]
-
     def _launch(self, launches: slice, addresses: Sequence[int], queue: Queue) -> None:
-        for launch in self._launchers(launches, addresses, queue):
+        for launch in self.program.launchers_at(addresses, queue, launches):
             launch()
 
     def _replay(self, stretch: _Stretch, addresses: Sequence[int], queue: Queue) -> bool:
         graph = stretch.graphs.get(key := stretch.key_of(addresses))
         if graph is None and stretch.is_worth_capturing(key):
-            launchers = functools.partial(self._launchers, stretch.launches, addresses)
+            launchers = functools.partial(
+                self.program.launchers_at, addresses, launches=stretch.launches
+            )
             if (graph := self._device.capture(launchers)) is not None:
                 stretch.graphs.put(key, graph)
         if graph is not None:
             graph.launch(queue)
         return graph is not None
-
-
-class _Pointers:
-    """Addresses as buffers, of which a launch on CUDA needs nothing else."""
-
-    def __init__(self, addresses: Sequence[int]) -> None:
-        self._addresses = addresses
-
-    def __getitem__(self, number: int) -> Buffer:
-        return Buffer(None, self._addresses[number], 0)  # type: ignore[arg-type]
