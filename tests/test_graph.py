@@ -143,7 +143,7 @@ def test_out_may_be_an_input():
     assert_close(result.y1, pf.softmax(X))
 
 
-@pytest.fixture(params=["cpu", "opencl"])
+@pytest.fixture(params=["cpu", "cuda", "opencl"])
 def engine(request):
     if request.param not in {str(each).partition(":")[0] for each in pf.engines()}:
         pytest.skip(f"{request.param} is not available")
@@ -152,7 +152,7 @@ def engine(request):
 
 def test_bind_reads_current_values_where_they_lie(engine):
     x = pf.asarray(np.zeros_like(X), engine)
-    run = built(block, ROWS).compile().bind(x)
+    run = built(block, ROWS).compile("cpu" if engine == "cpu" else None).bind(x)
     gc.collect()
     pf.reorder(X, out=x)
     assert run() is run()

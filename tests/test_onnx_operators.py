@@ -197,6 +197,7 @@ def test_a_product_with_weights_of_few_bits(bits, depth, has_zero_points):
 
 
 def test_the_table_in_the_docs_is_current():
+    pytest.importorskip("onnx", "1.24", reason="the table has the functions that 1.24 defines")
     tool = runpy.run_path(str(ROOT / "tools" / "onnx_operators.py"))
     page = (ROOT / "docs" / "onnx.md").read_text(encoding="utf-8")
     assert tool["updated"](page) == page, "Run python tools/onnx_operators.py."

@@ -33,7 +33,8 @@ def writes(x):
     y = torch.zeros_like(x)
     y[:, 1:-1] = x[:, :2]
     y[-1] = x[0]
-    return y + torch.arange(2, 10, 2), torch.full((2,), 3) + x.new_ones(2), x[:, 1:3][-1] + 1
+    counts, threes = torch.arange(2, 10, 2, device=x.device), torch.full((2,), 3, device=x.device)
+    return y + counts, threes + x.new_ones(2), x[:, 1:3][-1] + 1
 
 
 def activations(x):
