@@ -346,3 +346,12 @@ def test_a_librarys_convolution_takes_a_shortcut_only_if_it_may_skip_a_rounding(
     as_for_a_library["skips_roundings"] = skips_roundings
     first, *_ = checked_steps(model, IMAGE.astype(ml_dtypes.bfloat16), tolerance=2**-7)
     assert first == "convolution" + " + folded batch_norm + add + relu" * skips_roundings
+
+
+@pytest.mark.parametrize(("mask", "is_kept"), [(np.tri(4, 4), False), (np.tri(4, 4, 1), True)])
+def test_a_constant_triangle_given_to_attention_is_not_read(mask, is_kept):
+    def model(g, x):
+        return g.attention(x, x, x, g.expand(mask.astype(bool), (2, 1, 4, 4)))
+
+    checked_steps(model, normal(2, 1, 4, 8))
+    assert built(model, normal(2, 1, 4, 8)).compile().explain().count(", 0 of constants") != is_kept

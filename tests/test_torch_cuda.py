@@ -14,6 +14,7 @@ if not torch.cuda.is_available():
 from torch import nn  # noqa: E402
 from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 
+from primforge.graph.nodes import ordered  # noqa: E402
 from primforge.targets.cuda.device import CudaDevice, CudaGraph  # noqa: E402
 from tests.support.pytorch import assert_agrees, assert_close, compiled, recorded  # noqa: E402
 from tests.test_torch_operators import CASES  # noqa: E402
@@ -61,6 +62,19 @@ def test_attention_is_ours_whichever_kernel_pytorch_chose(plans, kernel):
         assert not any("attention" in name for name in plans.left)
         assert any(kernel.lower() in name for name in plans.taken)
         assert_agrees(attend, *[it.requires_grad_() for it in inputs], mask, tolerance=2**-5)
+
+
+def test_a_broadcast_mask_leaves_attention_whole_and_a_constant_one_goes(plans):
+    def attend(x, padding):
+        attention = nn.functional.scaled_dot_product_attention
+        everything = torch.ones((), dtype=torch.bool, device="cuda").expand(2, 1, 50, 50)
+        x = attention(x, x, x, attn_mask=everything)
+        return attention(x, x, x, padding[:, None, None, ::2].expand(2, 1, 50, 50))
+
+    assert_agrees(attend, normal(2, 3, 50, 64).bfloat16(), normal(2, 100) > -1, tolerance=2**-6)
+    (segment,) = plans.segments()
+    nodes = ordered(each.node for each in segment.graph.outputs.values())
+    assert ["mask" in it.inputs for it in nodes if it.operation == "attention"] == [False, True]
 
 
 @pytest.mark.parametrize("is_narrow", [False, True])

@@ -33,6 +33,7 @@ def writes(x):
     y = torch.zeros_like(x)
     y[:, 1:-1] = x[:, :2]
     y[-1] = x[0]
+    y = y + torch.nn.functional.pad(x.detach()[1:, 1:3], (0, 2, 1, 0), value=-2.5)
     counts, threes = torch.arange(2, 10, 2, device=x.device), torch.full((2,), 3, device=x.device)
     return y + counts, threes + x.new_ones(2), x[:, 1:3][-1] + 1
 

@@ -45,6 +45,7 @@ def compiled(
         liberties = Liberties(is_inference and chosen["winograd"], skips_roundings=is_inference)
         return function(graph, kind, weights, liberties)
 
+    rewrites.keep_attention_whole(module)
     return aot_autograd(
         inference_compiler=functools.partial(compile_graph, "inference"),
         fw_compiler=functools.partial(compile_graph, "forward"),

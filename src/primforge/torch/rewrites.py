@@ -39,6 +39,27 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {**known, aten.native_dropout.default: _dropout}
 
 
+def _with_whole_rows(mask: Any) -> Any:
+    if not mask.is_cuda or mask.requires_grad or mask.dim() < 2 or mask.stride(-1) == 1:
+        return mask
+    distinct = [slice(1 if stride == 0 else None) for stride in mask.stride()[:-2]]
+    return mask[(*distinct, ...)].contiguous()
+
+
+def keep_attention_whole(module: Any) -> None:
+    """On CUDA, PyTorch takes it apart and widens it to f32 if a mask's rows are not contiguous."""
+    graph, attention = module.graph, torch.nn.functional.scaled_dot_product_attention
+    for node in graph.find_nodes(op="call_function", target=attention):
+        mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+        if mask is not None:
+            with graph.inserting_before(node):
+                whole = graph.call_function(_with_whole_rows, (mask,))
+            node.update_arg(3, whole) if len(node.args) > 3 else node.update_kwarg(
+                "attn_mask", whole
+            )
+    module.recompile()
+
+
 def max_pool2d_backward(gradient: Any, x: Any, *window: Any) -> Any:
     """Without the indices, which PyTorch counts in another way than our kernels."""
     _, indices = aten.max_pool2d_with_indices(x, *window)

@@ -57,7 +57,7 @@ def optimised(outputs: Outputs, liberties: Liberties, has_library: bool) -> Outp
     is_stored = libraries.is_best_stored if has_library else None
     outputs = tidied(outputs)
     _each(outputs, gelu.recognise, norms.recognise, quantization.absorb)
-    outputs = tidied(_each(outputs, attention.recognise))
+    outputs = tidied(_each(outputs, attention.drop_constant_mask, attention.recognise))
     fold_batch_norm = partial(weights.fold_batch_norm, keeps_roundings=keeps_roundings)
     _each(outputs, weights.fold_bias, fold_batch_norm)
     if has_library:

@@ -91,21 +91,41 @@ def _is_truth(node: Node) -> bool:
 
 def _read_mask(mask: Node | None, scores: tuple[int, ...]) -> tuple[Node | None, bool]:
     """The mask that is left, and whether attention is causal, which skips half of the work."""
-    if mask is None or not mask.is_constant or math.prod(mask.shape) > _LARGEST_MASK_TO_READ:
+    distinct = mask
+    while distinct is not None and isinstance(distinct.step, Expand):
+        distinct = distinct.source
+    if (
+        not distinct
+        or not distinct.is_constant
+        or math.prod(distinct.shape) > _LARGEST_MASK_TO_READ
+    ):
         return mask, False
-    values = as_array(mask)
-    attends = values if _is_truth(mask) else values == 0
+    values = as_array(distinct)
+    attends = values if _is_truth(distinct) else values == 0
     if attends.all():
         return None, False
-    is_binary = _is_truth(mask) or (attends | (values == -np.inf)).all()
+    is_binary = _is_truth(distinct) or (attends | (values == -np.inf)).all()
     rows, columns = scores[-2:]
     if (
         is_binary
-        and mask.shape[-2:] == (rows, columns)
+        and distinct.shape[-2:] == (rows, columns)
         and (attends == np.tri(rows, columns)).all()
     ):
         return None, True
     return mask, False
+
+
+def drop_constant_mask(node: Node, users: Users) -> None:
+    """Traced models spell out the masks that they would not make in eager mode."""
+    if not is_plain(node, "attention") or "mask" not in node.inputs:
+        return
+    causal, scale, save = node.request.parameters
+    inputs = {name: each for name, each in node.inputs.items() if name != "mask"}
+    scores = node.inputs["query"].shape[-2], node.inputs["key"].shape[-2]
+    mask, is_triangle = _read_mask(node.inputs["mask"], scores)
+    if mask is None and not (is_triangle and causal == "bottom_right"):
+        parameters = causal or is_triangle, scale, save
+        node.become(applied("attention", parameters, inputs, node.dtype, node.origins))
 
 
 def _in_four_axes(node: Node) -> Node:

@@ -118,6 +118,18 @@ def select_scatter(site: Site, whole: Value, x: Value, axis: int, index: int) ->
     return slice_scatter(site, whole, site.graph.reshape(x, shape), axis, index, None, 1)
 
 
+@operator("constant_pad_nd")
+def pad(site: Site, x: Value, widths: Sequence[int], number: float) -> Value:
+    require(min(widths, default=0) >= 0, "it crops")
+    filling = copy(site, site.number(number, site.result.dtype))
+    for axis, before, after in zip(itertools.count(-1, -1), widths[::2], widths[1::2]):
+        shape = list(x.shape)
+        shape[axis] += before + after
+        if before or after:
+            x = slice_scatter(site, site.graph.expand(filling, shape), x, axis, before, None, 1)
+    return x
+
+
 @operator("slice_backward", "select_backward")
 def among_zeros(site: Site, gradient: Value, _: Sequence[int], *place: Any) -> Value:
     scatter = slice_scatter if site.kind == "slice_backward" else select_scatter
