@@ -328,10 +328,11 @@ def test_a_librarys_narrow_product_is_stored_and_its_formula_joins_the_norm(as_f
     def model(g, x):
         rows = g.reshape(g.reorder(x, dtype="bf16"), (512, 32))
         product = g.reshape(g.matmul(rows, W.astype(ml_dtypes.bfloat16)), x.shape)
-        return g.layer_norm(g.binary(product, x, "add", dtype="f32"))
+        normed = g.layer_norm(total := g.binary(product, x, "add", dtype="f32"))
+        return total, normed, g.reorder(normed, dtype="f16")
 
-    steps = checked_steps(model, sample((2, 256, 32)))
-    assert steps == ["reorder", "matmul", "add + layer_norm"]
+    steps = checked_steps(model, sample((2, 256, 32)), tolerance=2**-10)
+    assert steps == ["reorder", "matmul", "add + layer_norm + reorder"]
 
 
 @pytest.mark.parametrize("skips_roundings", [False, True])

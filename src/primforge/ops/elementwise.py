@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from primforge.core.dtypes import F32
+from primforge.core.dtypes import F32, DType
 from primforge.core.layout import Arrangement, Layout
 from primforge.ir.expr import substitute
 from primforge.ir.stage import Access, Fold, FoldMaths, Plan, Write, operand
@@ -80,6 +80,10 @@ class Feeding(NamedTuple):
     parameters: tuple[Any, ...]
     formula: Formula
     shape: tuple[int, ...]
+    keeps_source: bool = False
+    """Whether the formula's value is a result too, named "source"."""
+    copy_type: DType | None = None
+    """That of a further result, named "copy", which has the values of `dst`."""
 
 
 class Fed(Operation):
@@ -94,7 +98,12 @@ class Fed(Operation):
     def results(self, parameters: Feeding, tensors: Outlines) -> dict[str, Outline]:
         terms, shape = [tensors[name] for name in self._terms(tensors)], parameters.shape
         source = Outline(shape, F32, _arrangement(shape, terms))
-        return parameters.operation.results(parameters.parameters, {**tensors, "src": source})
+        results = parameters.operation.results(parameters.parameters, {**tensors, "src": source})
+        if parameters.keeps_source:
+            results["source"] = source
+        if parameters.copy_type:
+            results["copy"] = results["dst"]._replace(dtype=parameters.copy_type)
+        return results
 
     def plan(self, parameters: Feeding, context: Context) -> Plan:
         absent = Access("src", F32, Layout.row_major(parameters.shape))
@@ -107,7 +116,6 @@ class Fed(Operation):
         terms = [builder.read(name) for name in self._terms(context.tensors)]
         value = as_stored(parameters.formula.of(terms, builder.scalar), F32)
         (name,) = (name for name, each in stage.accesses.items() if each.buffer == "src")
-        del builder.accesses[name]
         given, maths = {operand(name, F32): value}, stage.maths
         passes = tuple(
             tuple(each._replace(value=substitute(each.value, given)) for each in reduces)
@@ -117,6 +125,11 @@ class Fed(Operation):
             tuple(Write(each.name, substitute(each.value, given)) for each in listed)
             for listed in (maths.writes, maths.row_writes)
         )
+        if parameters.copy_type:
+            writes += (Write(builder.add(context.tensors["dst.copy"]), writes[0].value),)
+        if parameters.keeps_source:
+            writes += (Write(builder.add(context.tensors["dst.source"]), value),)
+        del builder.accesses[name]  # Only now, as the builder names an access by their count.
         costly = None if maths.costly is None else substitute(maths.costly, given)
         maths = FoldMaths(passes, writes, row_writes, costly)
         return Plan((builder.fold(stage.label, maths, stage.reduced_axes),), temporaries)

@@ -71,4 +71,5 @@ def optimised(outputs: Outputs, liberties: Liberties, has_library: bool) -> Outp
     outputs = tidied(_each(outputs, chains.move_before_views, is_stored=is_stored))
     chains.merge(outputs)
     _each(outputs, epilogues.join_stage_before, is_stored=is_stored)
-    return _each(outputs, epilogues.join_stage_after)
+    _each(outputs, partial(epilogues.join_stage_after, adds_results=has_library))
+    return _each(outputs, epilogues.join_conversion) if has_library else outputs

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from primforge.api.operations import OPERATIONS
 from primforge.api.request import Request
-from primforge.core.dtypes import F32, F64, U64
-from primforge.graph.nodes import Node, Users
+from primforge.core.dtypes import BF16, F16, F32, F64, U64
+from primforge.graph.nodes import Node, Users, ordered, part_of
 from primforge.graph.passes.chains import Terms, formula_of, is_broadcast, steps_in
 from primforge.graph.passes.matching import has_one_result, is_used_only_by
+from primforge.ir.stage import operand
 from primforge.maths.post_ops import Formula, PostOp
 from primforge.ops.building import real_type
 from primforge.ops.elementwise import FED, Feeding
@@ -61,14 +62,18 @@ def join_stage_before(node: Node, users: Users) -> None:
             users[each] = [node if user is stage else user for user in users[each]]
 
 
-def join_stage_after(node: Node, users: Users) -> None:
+def join_stage_after(node: Node, users: Users, *, adds_results: bool) -> None:
+    """With `adds_results`, a norm also stores the formula for its other users, as in a residual."""
     if node.operation not in ("reduction", "softmax", "layer_norm") or not has_one_result(node):
         return
     source, request = node.source, node.request
     inputs = {name: each for name, each in node.inputs.items() if name != "src"}
+    if (formula := formula_of(source)) is None:
+        return
+    is_shared = users[source] != [node]
     if (
-        (formula := formula_of(source)) is None
-        or users[source] != [node]
+        (is_shared and not (adds_results and node.operation == "layer_norm"))
+        or (is_shared and source in ordered(inputs.values(), constants=False))
         or source.dtype is not F32
         or node.dtype is F64
         or 0 in source.shape
@@ -78,6 +83,25 @@ def join_stage_after(node: Node, users: Users) -> None:
     ):
         return
     inputs |= {f"term{number}": each for number, each in enumerate(source.inputs.values())}
-    feeding = Feeding(request.operation, request.parameters, formula, source.shape)
+    feeding = Feeding(request.operation, request.parameters, formula, source.shape, is_shared)
     node.step = request._replace(operation=FED, parameters=feeding, names=())
     node.inputs, node.origins = inputs, (*source.origins, *node.origins)
+    if is_shared:
+        source.become(part_of(node, "source"))
+
+
+def join_conversion(node: Node, users: Users) -> None:
+    """A fed norm whose f32 result is also needed in 16 bits writes both."""
+    if (formula := formula_of(node)) is None or len(node.inputs) != 1:
+        return
+    (stage,) = node.inputs.values()
+    if formula.value is not operand("0", F32) or node.dtype not in (BF16, F16):
+        return
+    if (stage.operation, stage.dtype, stage.shape) != (FED.name, F32, node.shape):
+        return
+    feeding = Feeding(*stage.request.parameters)
+    if feeding.operation.name == "layer_norm" and not feeding.copy_type:
+        feeding = feeding._replace(copy_type=node.dtype)
+        stage.step = stage.request._replace(parameters=feeding, names=())
+        stage.origins += node.origins
+        node.become(part_of(stage, "copy"))
