@@ -24,9 +24,7 @@ from primforge.ir.stage import (
     operand,
 )
 from primforge.maths.conversions import value_type
-from primforge.schedule import split
 from primforge.schedule.attention import in_parts, parts_for
-from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.gpu.attention import tiled_attention
 from primforge.schedule.gpu.attention_groups import Grid
 from primforge.schedule.gpu.decoding import decoding_product
@@ -38,8 +36,8 @@ from primforge.schedule.gpu.library import library_product
 from primforge.schedule.gpu.library_attention import library_attention
 from primforge.schedule.gpu.library_gradients import library_gradients
 from primforge.schedule.gpu.maps import general_map
+from primforge.schedule.gpu.phases import in_phases
 from primforge.schedule.gpu.products import FEWEST_THREADS, tiled_product
-from primforge.schedule.gpu.reductions import general_reduction
 from primforge.schedule.gpu.sparse_products import sparse_product
 from primforge.schedule.gpu.tensor_attention import tensor_attention
 from primforge.schedule.gpu.tensor_gradients import tensor_gradients
@@ -54,9 +52,6 @@ _SWITCHED_OFF = Declined("PRIMFORGE_SCHEDULES is general")
 _THINNEST_TILE = 4
 _Dense = Fold | Contraction | WindowProduct | Attention
 _Work = TypeVar("_Work")
-
-_ENOUGH_GROUPS = 4096
-_SMALLEST_PART = 1 << 14
 
 
 class _Chooser:
@@ -221,27 +216,8 @@ class _Chooser:
 
     def reduction(self, stage: Fold) -> None:
         for problem in problems_of(stage):
-            launch = general_reduction(problem, self.setting)
-            phases = self.phases(problem, launch.tasks) if split.can_split(problem) else []
-            for phase in phases:
-                self.stage(phase)
-            if not phases:
+            for launch in in_phases(problem, self.setting, self.schedule):
                 self.schedule.add(launch)
-
-    def phases(self, problem: Problem, groups: int) -> list[Fold]:
-        """Split a reduction whose results are too few to occupy the device."""
-        parts = min(_ENOUGH_GROUPS // groups, problem.elements // groups // _SMALLEST_PART)
-        longest = max(problem.reduced, key=lambda axis: axis.extent, default=None)
-        axis = next((each for each in problem.reduced if each.extent >= parts), longest)
-        if parts < 3 or axis is None:
-            return []
-        # Parts of a contiguous axis must stay aligned, and should be whole sweeps of a group.
-        is_long_run = axis.steps[problem.guide] == 1 and axis.extent >= 4096 * parts
-        multiple = math.lcm(split.period(axis), 4096 if is_long_run else 1)
-        length = round_up(ceiling(axis.extent, parts), multiple)
-        return (
-            split.split(problem, axis, length, self.schedule) if 2 * length <= axis.extent else []
-        )
 
 
 def schedule_plan(plan: Plan, setting: Setting, general_only: bool) -> Schedule:

@@ -32,6 +32,7 @@ _STREAMED_ELEMENTS = 8
 _HELD_ELEMENTS = 32
 _STORES_AT_ONCE = 8
 _NARROWEST_ACROSS = 8
+_STREAMED_ROWS = 4
 
 
 class _Sharing(NamedTuple):
@@ -166,6 +167,7 @@ def _sharing(
     if fewest_teams > 1:  # Each pass keeps a vector for each thread in shared memory.
         largest = min(largest, power_of_two(room + 1) // 2)
     fewest_teams, streamed = min(fewest_teams, largest), max(2, _STREAMED_ELEMENTS // lanes)
+    streamed = max(streamed, _STREAMED_ROWS) if fewest_teams > 1 and not maths.writes else streamed
     usual = min(128 if fewest_teams == 1 else 256, largest)
     if len(maths.passes) == 1 and not maths.writes:
         team = power_of_two(ceiling(steps, streamed * (1 if steps <= 32 * streamed else 2)))
@@ -189,7 +191,8 @@ def _sharing(
     return _Sharing(threads, team, held, held - grain, 0)
 
 
-def general_reduction(problem: Problem, setting: Setting) -> Launch:
+def general_reduction(problem: Problem, setting: Setting, widest: int = 32) -> Launch:
+    """Where rows lie across memory, a group spans `widest` vectors if it has a long way to go."""
     stage, (kept, reduced, along) = problem.stage, _loops(problem)
     maths, axes = stage.maths, [*kept, *reduced]
     frame = Frame(stage.accesses, problem.names, axes, problem.nest.offsets, stage.scalars, setting)
@@ -202,14 +205,9 @@ def general_reduction(problem: Problem, setting: Setting) -> Launch:
     teams, steps = (rows, length // vectors.lanes) if along else (rows // vectors.lanes, length)
     # Across, a group must be wide enough to read whole lines of the cache, if the rows allow it.
     adjacent = along or kept[-1].extent < _NARROWEST_ACROSS
-    across = 32 // (min(vectors.lanes, 4) if maths.writes else 1)
-    sharing = _sharing(
-        maths,
-        setting.gpu,
-        vectors.lanes,
-        steps,
-        1 if adjacent else max(2, min(power_of_two(teams), across)),
-    )
+    across = widest // (min(vectors.lanes, 4) if maths.writes else 1)
+    across = min(across, power_of_two(kept[-1].extent // vectors.lanes))
+    sharing = _sharing(maths, setting.gpu, vectors.lanes, steps, 1 if adjacent else max(2, across))
     recipe = ReductionRecipe(
         maths, frame.patterns, frame.is_long(rows, length), len(kept), vectors, adjacent, sharing
     )
