@@ -158,6 +158,11 @@ def test_a_sparse_product():
     assert_array_equal(got.scale, wanted.scale)
 
 
+def test_an_rms_norm_keeps_its_sum_apart_from_the_extremes():
+    scaling = {"dtype": "u8", "dst_scale": reference.Dynamic(-1, symmetric=False)}
+    check(Call("layer_norm", {"src": Operand((2, 33), fill="normal"), "rms": True, **scaling}))
+
+
 def test_a_norm_and_its_scales_are_one_kernel():
     rows = pf.Desc((64, 256), "f32")
     plan = pf.LayerNorm(rows, dtype="s8", dst_scale=pf.Dynamic(-1), save=True).explain()

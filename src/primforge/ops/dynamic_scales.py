@@ -197,9 +197,10 @@ class _Quantizer:
 
     def stages(self, stage: Fold) -> list[Fold]:
         (builder, value), groups, tensors = self.continued(stage), self.groups, self.context.tensors
+        taken = [each.result.attribute for reduces in stage.maths.passes for each in reduces]
         reduces, *factors = fit(
             value, tensors["dst"].dtype, tensors["dst.scale"].dtype, self.scaling.symmetric,
-            sum(map(len, stage.maths.passes)),
+            max(taken, default=-1) + 1,
         )  # fmt: skip
         scale, shift = factors
         assert scale is not None
