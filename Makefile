@@ -19,7 +19,7 @@ ENGINE ?= cuda
 RESULT_TESTS := reorder matmul sparse_matmul reduction softmax layer_norm eltwise binary \
 	concat_sum post_ops random_attributes quantize low_precision grouped_matmul packed_weights \
 	known_answers convolution pooling channel_norms resampling prelu_shuffle attention rnn \
-	backward backward_products
+	backward backward_products tensor_cores
 RESULTS ?= build/race.json
 
 .PHONY: help demo test test-engine soak lint race onednn chart clean

@@ -61,7 +61,7 @@ PRIMITIVES = {
     "reduce_along": lambda **on: pf.Softmax(of(4096, 1024, dtype="f16"), **on),
     "reduce_across": lambda **on: pf.Reduction(of(99_999, 77, dtype="f64"), "sum", 0, **on),
     "decoding_product": lambda **on: pf.Matmul(
-        of(4, 8192, dtype="bf16"),
+        of(4, 8192),
         of(8192, 8192, dtype="u4", layout="any"),
         weights_scale=of(256, 8192, dtype="f16"),
         weights_zero_point=of(256, 8192, dtype="u8"),
@@ -87,6 +87,16 @@ def test_a_schedule_compiles_and_keeps_its_values_in_registers(compiling, name):
     primitive = PRIMITIVES[name](engine=engines.engine_of(compiling))
     assert primitive.implementation == f"cuda:0:{name}"
     assert compiling.texts
+    assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
+
+
+@pytest.mark.parametrize("src", [of(1, 4096, dtype="bf16"), pf.Desc.grouped((99, 4096), "f16", 4)])
+def test_compressed_weights_reach_tensor_cores_where_there_are_some(compiling, src):
+    batch = (4,) * (src.shape[0] > 1)
+    weights = of(*batch, 4096, 8192, dtype="s4", layout="acb" if batch else "ba")
+    scale = of(*batch, 32, 8192, dtype="f16")
+    pf.Matmul(src, weights, weights_scale=scale, engine=engines.engine_of(compiling))
+    assert ("mma.sync" in compiling.texts[0]) == compiling.capabilities.has_tensor_cores
     assert not any(re.search(r"\b(ld|st)\.local", text) for text in compiling.texts)
 
 

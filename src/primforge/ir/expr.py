@@ -299,6 +299,11 @@ def narrow_to_bfloat(x: Expr) -> Expr:
     return node("narrow_to_bfloat", U16, x)
 
 
+def opaque(x: Expr) -> Expr:
+    """The same byte, of whose origin a GPU's compiler is told nothing."""
+    return node("opaque", x.dtype, x)
+
+
 def walk(roots: Iterable[Expr], skipped: Iterable[Expr] = ()) -> list[Expr]:
     """Every node once, arguments before their users, without entering those that are `skipped`."""
     ordered: list[Expr] = []

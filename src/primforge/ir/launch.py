@@ -72,7 +72,10 @@ class Matrices(NamedTuple):
 
 
 class LibraryProduct(NamedTuple):
-    """`result = first @ second + bias`, for a vendor's library. Its arguments have those names."""
+    """`result = first_scale * second_scale * (first @ second) + bias`, for a vendor's library.
+
+    Its arguments have those names.
+    """
 
     first: Matrices
     second: Matrices
@@ -80,8 +83,13 @@ class LibraryProduct(NamedTuple):
     transposed: tuple[bool, bool]
     batch: int
     accumulator: DType
-    has_bias: bool
-    """One of the result's type, along its first axis."""
+    bias: DType | None = None
+    """It lies along the result's first axis."""
+    scales: tuple[bool, bool] = (False, False)
+    """Which sides have one, of f32."""
+    scales_by_line: bool = False
+    """Both have one for each of the result's lines, and not one for the whole tensor."""
+    rounds_to_tf32: bool = False
 
 
 LibraryCall: TypeAlias = LibraryProduct | LibraryGraph

@@ -179,7 +179,7 @@ class _Emitter:
                 return f"({target.name})rint{suffix}({texts[0]})"
             case "pair_of":
                 return f"__byte_perm({texts[0]}, {texts[1]}, {value.attribute})"
-            case "widen_half" | "narrow_to_half" | "narrow_to_bfloat" | "rough_exp2":
+            case "widen_half" | "narrow_to_half" | "narrow_to_bfloat" | "rough_exp2" | "opaque":
                 return f"{operation}({texts[0]})"
         raise AssertionError(f"no C for {value}")
 

@@ -27,12 +27,11 @@ from primforge.maths.conversions import value_type
 from primforge.schedule.attention import in_parts, parts_for
 from primforge.schedule.gpu.attention import tiled_attention
 from primforge.schedule.gpu.attention_groups import Grid
-from primforge.schedule.gpu.decoding import decoding_product
+from primforge.schedule.gpu.contractions import tuned_products
 from primforge.schedule.gpu.decoding_attention import decoding_attention
 from primforge.schedule.gpu.expansions import expansion
 from primforge.schedule.gpu.frame import VECTOR_BYTES, Setting
 from primforge.schedule.gpu.grouped_products import grouped_product
-from primforge.schedule.gpu.library import library_product
 from primforge.schedule.gpu.library_attention import library_attention
 from primforge.schedule.gpu.library_gradients import library_gradients
 from primforge.schedule.gpu.maps import general_map
@@ -112,10 +111,13 @@ class _Chooser:
         answer = (
             _SWITCHED_OFF if self.general_only else candidate(work, self.setting, self.schedule)
         )
+        return self.accept(candidate.__name__, answer)
+
+    def accept(self, name: str, answer: Sequence[Stage | Launch] | Launch | Declined) -> bool:
         if isinstance(answer, Declined):
-            self.pass_over(candidate.__name__, answer)
+            self.pass_over(name, answer)
             return False
-        for step in answer:
+        for step in [answer] if isinstance(answer, Launch) else answer:
             self.schedule.add(step) if isinstance(step, Launch) else self.stage(step)
         return True
 
@@ -157,13 +159,10 @@ class _Chooser:
             launch, stage = expansion(stage, self.setting, self.schedule)
             self.schedule.add(launch)
         product, setting = product_of(stage), self.setting
-        if self.by_library(library_product, product):
-            return
-        decoding = _SWITCHED_OFF if self.general_only else decoding_product(product, setting)
-        if isinstance(decoding, Launch):
-            self.schedule.add(decoding)
-            return
-        self.pass_over("decoding_product", decoding)
+        answers = tuned_products(product, setting, self.schedule)
+        for name, answer in [("library_product", _SWITCHED_OFF)] if self.general_only else answers:
+            if self.accept(name, answer):
+                return
         rows, columns, depth = (axis.extent for axis in product.axes[-3:])
         if depth == 0 or min(rows, columns) <= _THINNEST_TILE or setting.threads < FEWEST_THREADS:
             self.schedule.account.append("  runs as a Fold: tiles would be mostly empty")

@@ -53,7 +53,7 @@ class DecodingRecipe(NamedTuple):
     """Whether the weights start at a multiple of 16 bytes."""
 
 
-def _steps_in_a_vector(stored: DType) -> int:
+def steps_in_a_vector(stored: DType) -> int:
     return 8 * VECTOR_BYTES // stored.storage_bits
 
 
@@ -145,7 +145,7 @@ class _Generator:
         return tile.totals()
 
     def generate(self) -> GroupKernel:
-        kernel, recipe, steps = self.kernel, self.recipe, _steps_in_a_vector(self.stored)
+        kernel, recipe, steps = self.kernel, self.recipe, steps_in_a_vector(self.stored)
         totals = [
             [kernel.variable(constant(0, self.dtype)) for _ in self.columns] for _ in self.rows
         ]
@@ -179,14 +179,13 @@ def _generate(recipe: DecodingRecipe, gpu: GpuCapabilities) -> GroupKernel:
     return _Generator(recipe, gpu).generate()
 
 
-def _objection(product: Product, setting: Setting) -> str | None:
+def why_not_compressed(product: Product, most_bits: int = 8) -> str | None:
+    """Why the right side cannot be read 16 bytes at a time, and decoded by runs."""
     number = product.main_operand(product.maths.right)
     stored = product.stage.accesses[product.names[number]].dtype
-    if stored.storage_bits > 8:
+    if stored.storage_bits > most_bits:
         return "the right side is not compressed"
-    if product.rows.extent > _MOST_ROWS:
-        return "there are rows enough for tiles"
-    steps, starts = _steps_in_a_vector(stored), [axis.steps[number] for axis in product.axes[:-1]]
+    steps, starts = steps_in_a_vector(stored), [axis.steps[number] for axis in product.axes[:-1]]
     starts += [product.offsets[number], product.depth.extent]
     if product.depth.steps[number] != 1 or any(type(at) is not int or at % steps for at in starts):
         return f"the right side's columns are not contiguous multiples of {VECTOR_BYTES} bytes"
@@ -194,6 +193,14 @@ def _objection(product: Product, setting: Setting) -> str | None:
         return "there is too little of the right side to occupy its teams"
     if not product.decoded_run():
         return f"the right side's groups are not multiples of {SHORTEST_RUN} steps"
+    return None
+
+
+def _objection(product: Product, setting: Setting) -> str | None:
+    if objection := why_not_compressed(product):
+        return objection
+    if product.rows.extent > _MOST_ROWS:
+        return "there are rows enough for tiles"
     return "the device's groups are too small" if setting.threads < _FEWEST_THREADS else None
 
 
@@ -206,7 +213,7 @@ def decoding_product(product: Product, setting: Setting) -> Launch | Declined:
     frame = Frame(stage.accesses, product.names, axes, product.offsets, stage.scalars, setting)
     rows, columns, depth = (axis.extent for axis in axes[-3:])
     weights = stage.accesses[operand_names(maths.right)[0]]
-    steps, strips = _steps_in_a_vector(weights.dtype), ceiling(rows, _TALLEST)
+    steps, strips = steps_in_a_vector(weights.dtype), ceiling(rows, _TALLEST)
     height, width = ceiling(rows, strips), _WIDEST
     while width > 1 and product.matrices * strips * columns < width * _TEAMS * gpu.processors:
         width //= 2

@@ -14,13 +14,14 @@ from primforge.ir.expr import lesser, lift, where
 from primforge.ir.kernel import GroupKernel
 from primforge.ir.launch import Launch
 from primforge.ir.stage import Contraction, Write
-from primforge.schedule.blocks import ceiling
+from primforge.schedule.blocks import ceiling, power_of_two
 from primforge.schedule.enclosure import Enclosure
 from primforge.schedule.gpu.decoding import decoding_product
 from primforge.schedule.gpu.frame import Frame, Setting, group_kernel
 from primforge.schedule.gpu.operands import Lanes, Operands, Vectors
 from primforge.schedule.gpu.products import FEWEST_THREADS, ProductRecipe, tiled_product
 from primforge.schedule.gpu.reductions import general_reduction
+from primforge.schedule.gpu.tensor_decoding import TensorRecipe, tensor_decoding_product
 from primforge.schedule.groups import (
     COLUMNS,
     DEPTH,
@@ -51,8 +52,8 @@ def _generate(recipe: GroupedRecipe, gpu: GpuCapabilities) -> GroupKernel:
     slot = kernel.let(kernel.group // kernel.argument("parts"))
     if recipe.axis == ROWS:
         # A group may end inside a tile, and so need one more than its rows would count for.
-        tile = recipe.inner
-        height, spare = (tile.side * tile.cell, 1) if isinstance(tile, ProductRecipe) else (1, 0)
+        spare = int(isinstance(recipe.inner, ProductRecipe | TensorRecipe))
+        height = kernel.argument("slot_rows") if spare else lift(1, kernel.index)
         group = ends.first_with(lambda each, end: end // height + (each + 1) * spare > slot)
         start, length = ends.range(group)
         top = kernel.let((slot - start // height - group * spare) * height)
@@ -130,7 +131,25 @@ def _enclosed(
     )
 
 
-def _by_rows(stage: Contraction, setting: Setting, general_only: bool) -> Iterator[Launch]:
+def _with_slots_of(rows: int, launch: Launch) -> Launch:
+    return launch._replace(arguments={**launch.arguments, "slot_rows": rows})
+
+
+def _on_tensor_cores(stage: Contraction, setting: Setting) -> Launch | None:
+    """A slot has room for a group that is somewhat longer than the mean."""
+    groups, total, _, _ = stage.shape
+    height = min(max(power_of_two(ceiling(5 * total, 4 * groups)), 8), 64)
+    count = max(ceiling(total, height), min(total, groups))
+    launch = tensor_decoding_product(stand_in(stage, count, height), setting)
+    if not isinstance(launch, Launch):
+        return None
+    launch = _with_slots_of(height, launch)
+    return _enclosed(stage, setting, launch, total // height + groups, launch.tasks // count, 1)
+
+
+def _without_tensor_cores(
+    stage: Contraction, setting: Setting, general_only: bool
+) -> Iterator[Launch]:
     groups, total, columns, _ = stage.shape
     has_tiles = min(total, columns) > _THINNEST_TILE and setting.threads >= FEWEST_THREADS
     # Where most groups are long, starting threads for every row would cost more than it saves.
@@ -147,7 +166,13 @@ def _by_rows(stage: Contraction, setting: Setting, general_only: bool) -> Iterat
         assert isinstance(launch.recipe, ProductRecipe)
         size = launch.recipe.side * launch.recipe.cell
         slots = total // size + groups
+        launch = _with_slots_of(size, launch)
         yield _enclosed(stage, setting, launch, slots, ceiling(columns, size), thin + 1)
+
+
+def _by_rows(stage: Contraction, setting: Setting, general_only: bool) -> Iterator[Launch]:
+    launch, total = None if general_only else _on_tensor_cores(stage, setting), stage.shape[ROWS]
+    yield from [launch] if launch else _without_tensor_cores(stage, setting, general_only)
     frame, parts = _frame(whole_product(stage), setting), min(total, _MOST_ZEROING_GROUPS)
     yield Launch(
         "fill",

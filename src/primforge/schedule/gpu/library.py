@@ -1,8 +1,8 @@
 """A product by the vendor's library, with stages of our own before and after it.
 
-The library gets what it can do to the same meaning: plain numbers on both sides, and a bias. Any
-other epilogue is one map over the sums, which stay unrounded until then. Tensor cores need aligned
-lines, so a large side that lacks them is first copied.
+The library gets what it can do to the same meaning: plain numbers on both sides, a bias and, for
+fp8, scales. Any other epilogue is one map over the sums, which stay unrounded until then. Tensor
+cores need aligned lines of one type, so a large side that lacks them is first copied.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from primforge.core.dtypes import BF16, F16, F32, F64, S8, S32, DType
+from primforge.core.dtypes import BF16, F8_E4M3, F8_E5M2, F16, F32, F64, S8, S32, DType
 from primforge.core.layout import Arrangement, Layout
 from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.expr import Expr, constant, greater, substitute
@@ -20,10 +20,11 @@ from primforge.maths.conversions import value_type
 from primforge.schedule.blocks import round_up
 from primforge.schedule.gpu.frame import VECTOR_BYTES, Setting
 from primforge.schedule.gpu.products import product_nanoseconds
-from primforge.schedule.nest import Axis, merge
+from primforge.schedule.nest import Axis, idle_axis, merge
 from primforge.schedule.product import Product
 
-_ACCUMULATORS = {F64: F64, F32: F32, F16: F32, BF16: F32, S8: S32}
+_ACCUMULATORS = {F64: F64, F32: F32, F16: F32, BF16: F32, S8: S32, F8_E4M3: F32, F8_E5M2: F32}
+_FP8 = {F8_E4M3, F8_E5M2}
 _FEWEST_PRODUCTS = 1 << 19
 """Below this our own kernel has finished before the library would have launched its."""
 _WORTH_COPYING = 1 << 26
@@ -60,6 +61,28 @@ def _plain_name(side: Expr) -> str | None:
     return side.attribute if side.operation == "operand" else None
 
 
+class _Epilogue(NamedTuple):
+    """`total * scales + bias`, by the operands' names."""
+
+    scales: list[str]
+    bias: str | None
+
+
+def _linear_epilogue(value: Expr, total: Expr) -> _Epilogue | None:
+    if value is total:
+        return _Epilogue([], None)
+    if value.operation not in ("add", "multiply", "multiply_add") or not value.dtype.is_float:
+        return None
+    first, *others = value.arguments
+    added = [] if value.operation == "multiply" else [others.pop()]
+    if others and others[0].operation == "multiply":
+        others = list(others[0].arguments)
+    names = [name for name in map(_plain_name, (*others, *added)) if name]
+    if first is not total or len(names) < len(others) + len(added):
+        return None
+    return _Epilogue(names[: len(others)], names[-1] if added else None)
+
+
 class _Planner:
     def __init__(
         self, product: Product, setting: Setting, schedule: Schedule, dtype: DType
@@ -68,7 +91,8 @@ class _Planner:
         self.before: list[Fold] = []
         self.temporaries: dict[str, int] = {}
         work = product.matrices * math.prod([axis.extent for axis in product.axes[-3:]])
-        self.aligns = dtype.bits < 32 and work >= _WORTH_COPYING
+        self.rounds_to_tf32 = dtype is F32 and product.maths.may_use_tf32
+        self.aligns = (dtype.bits < 32 or self.rounds_to_tf32) and work >= _WORTH_COPYING
         self.multiple = VECTOR_BYTES * 8 // dtype.bits if self.aligns else 1
 
     def seen_along(self, name: str, axes: list[Axis]) -> Access:
@@ -111,6 +135,11 @@ class _Planner:
             return _Placed(matrices, Address(access.buffer, offset), inner is not first)
         return None
 
+    def reserve(self, size: int) -> str:
+        name = f"library{len(self.schedule.temporaries) + len(self.temporaries)}"
+        self.temporaries[name] = size
+        return name
+
     def temporary(
         self, dtype: DType, inner: Axis, outer: Axis, batch: list[Axis]
     ) -> tuple[_Placed, Access]:
@@ -120,8 +149,7 @@ class _Planner:
             for axis in (outer, inner)
         )
         layout = Layout.row_major([*(axis.extent for axis in batch), lines, line])
-        name = f"library{len(self.schedule.temporaries) + len(self.temporaries)}"
-        self.temporaries[name] = dtype.bytes_for(math.prod(layout.shape))
+        name = self.reserve(dtype.bytes_for(math.prod(layout.shape)))
         matrices = Matrices(dtype, (line, lines), line, lines * line * bool(batch), VECTOR_BYTES)
         return _Placed(matrices, Address(name, 0), False), Access(name, dtype, layout)
 
@@ -151,29 +179,63 @@ class _Planner:
             )
         return placed
 
-    def side(self, name: str, outer: Axis, needs_depth_first: bool) -> _Placed | None:
-        """`transposed` says whether the depth is the outer axis."""
-        placed = self.in_place(name, self.product.depth, outer, may_transpose=not needs_depth_first)
+    def side(self, name: str, outer: Axis) -> _Placed | None:
+        """`transposed` says whether the depth is the outer axis, which 8-bit kernels forbid."""
+        is_wide = self.product.stage.accesses[name].dtype.bits > 8
+        placed = self.in_place(name, self.product.depth, outer, may_transpose=is_wide)
         return placed or (self.copied(name, outer) if self.aligns else None)
 
-    def bias(self, write: Write) -> Address | None:
-        """Where the bias lies, if the whole epilogue is to add one that the library can."""
-        product, value = self.product, write.value
-        if value.operation != "add" or value.arguments[0] is not product.maths.total:
-            return None
-        if value.arguments[1].operation != "operand" or not value.dtype.is_float:
-            return None
-        name = value.arguments[1].attribute
-        access, number = product.stage.accesses[name], product.names.index(name)
+    def varying(self, name: str) -> list[Axis]:
+        number = self.product.names.index(name)
+        return [axis for axis in self.product.axes[:-1] if axis.steps[number] != 0]
+
+    def vector(self, name: str, along: Axis | None, result: str) -> Address | None:
+        """Where an operand lies, if it is aligned and has an element for each step of one axis."""
+        product, accesses = self.product, self.product.stage.accesses
+        access, number = accesses[name], product.names.index(name)
         offset = access.dtype.bytes_for(access.layout.offset)
         fits = (
-            access.dtype is product.stage.accesses[write.name].dtype
-            and all(axis.steps[number] == (axis is product.columns) for axis in product.axes[:-1])
+            all(axis.steps[number] == (axis is along) for axis in product.axes[:-1])
             and offset % VECTOR_BYTES == 0
             and access.buffer not in self.setting.misaligned
-            and access.buffer != product.stage.accesses[write.name].buffer
+            and access.buffer != accesses[result].buffer
         )
         return Address(access.buffer, offset) if fits else None
+
+    def scale(self, names: list[str], along: Axis | None, result: str) -> Address:
+        """The product of some scales as the library reads it, which may take a small map."""
+        accesses = self.product.stage.accesses
+        is_one = len(names) == 1 and accesses[names[0]].dtype is F32
+        if is_one and (address := self.vector(names[0], along, result)):
+            return address
+        axes = [along or idle_axis(len(self.product.names))]
+        shape, value = (axes[0].extent,), constant(1, F32)
+        gathered = {name: self.seen_along(name, axes) for name in names}
+        for name in names:
+            value *= operand(name, value_type(accesses[name].dtype)).cast(F32)
+        buffer = self.reserve(F32.bytes_for(shape[0]))
+        gathered["scale"] = Access(buffer, F32, Layout.row_major(shape))
+        maths = FoldMaths(writes=(Write("scale", value),))
+        self.before.append(Fold("gather a scale", shape, gathered, {}, maths))
+        return Address(buffer, 0)
+
+    def scales(self, names: list[str], result: str) -> tuple[dict[str, Address], bool] | None:
+        """The library's arguments, and whether they are by line."""
+        keys, product = ("first_scale", "second_scale"), self.product
+        if not any(map(self.varying, names)):
+            pairs = zip(keys, names, strict=False)
+            return {key: self.scale([name], None, result) for key, name in pairs}, False
+        lines = product.columns, product.rows
+        first, second = (
+            [name for name in names if [id(each) for each in self.varying(name)] == [id(axis)]]
+            for axis in lines
+        )
+        steady = [name for name in names if not self.varying(name)]
+        if product.batch or len(first + second + steady) < len(names):
+            return None
+        (second if first else first).extend(steady)
+        sides = zip(keys, (first, second), lines, strict=True)
+        return {key: self.scale(each, axis, result) for key, each, axis in sides}, True
 
     def rectified(self, name: str) -> Fold:
         """ReLU commutes with rounding, so it can follow in place. The library's may drop a NaN."""
@@ -196,6 +258,73 @@ class _Planner:
             f"{stage.label}, epilogue", shape, accesses, stage.scalars, FoldMaths(writes=writes)
         )
 
+    def launch(
+        self, description: LibraryProduct, addresses: dict[str, Address], after: list[Fold]
+    ) -> list[Fold | Launch] | Declined:
+        assert self.setting.library is not None
+        workspace, product = self.setting.library(description), self.product
+        if isinstance(workspace, Declined):
+            return workspace
+        self.schedule.temporaries.update(self.temporaries)
+        arguments = {**addresses, "workspace": Address(self.schedule.temporary(workspace), 0)}
+        rows, columns, depth = (axis.extent for axis in product.axes[-3:])
+        multiplied = "tf32" if description.rounds_to_tf32 else description.first.dtype
+        detail = (
+            f"{product.matrices} x ({rows} x {depth} by {depth} x {columns}), {multiplied} to "
+            f"{description.result.dtype}{', with the scales' * any(description.scales)}"
+            f"{', with the bias' * bool(description.bias)}"
+        )
+        time = max(product_nanoseconds(product), _LEAST_NANOSECONDS)
+        launch = Launch(
+            "library_product", detail, _as_described, description, dict(arguments.items()), 1, time
+        )
+        return [*self.before, launch, *after]
+
+    def describe(self, first: _Placed, second: _Placed, result: _Placed) -> LibraryProduct:
+        return LibraryProduct(
+            first.matrices, second.matrices, result.matrices,
+            (not first.transposed, second.transposed), self.product.matrices,
+            self.product.maths.total.dtype, rounds_to_tf32=self.rounds_to_tf32,
+        )  # fmt: skip
+
+    def in_one_pass(self, first: _Placed, second: _Placed) -> list[Fold | Launch] | None:
+        """The library writes the result itself, if it can do all of the epilogue but a ReLU."""
+        product, accesses, dtype = self.product, self.product.stage.accesses, first.matrices.dtype
+        ((name, value), *others), after = product.maths.writes, []
+        inner = value.arguments[-1] if value.operation == "where" else value
+        if value is greater(0, inner):
+            value, after = inner, [self.rectified(name)]
+        epilogue, stored = _linear_epilogue(value, product.maths.total), accesses[name].dtype
+        own = (F16, BF16) if dtype in _FP8 else (dtype,) * dtype.is_float
+        if others or epilogue is None or stored not in (*own, product.maths.total.dtype):
+            return None
+        result = self.in_place(name, product.columns, product.rows, may_transpose=False)
+        if result is None or (epilogue.scales and dtype not in _FP8):
+            return None
+        description, addresses = self.describe(first, second, result), {}
+        if epilogue.bias:
+            bias, added = self.vector(epilogue.bias, product.columns, name), accesses[epilogue.bias]
+            if bias is None or added.dtype not in (stored, *own * (dtype in _FP8)):
+                return None
+            description, addresses["bias"] = description._replace(bias=added.dtype), bias
+        if (found := self.scales(epilogue.scales, name)) is None:
+            return None
+        scales, by_line = found
+        description = description._replace(
+            scales=("first_scale" in scales, "second_scale" in scales), scales_by_line=by_line
+        )
+        addresses.update(scales, first=first.address, second=second.address, result=result.address)
+        answer = self.launch(description, addresses, after)
+        return None if isinstance(answer, Declined) else answer
+
+    def with_epilogue(self, first: _Placed, second: _Placed) -> list[Fold | Launch] | Declined:
+        product = self.product
+        result, sums = self.temporary(
+            product.maths.total.dtype, product.columns, product.rows, product.batch
+        )
+        addresses = {"first": first.address, "second": second.address, "result": result.address}
+        return self.launch(self.describe(first, second, result), addresses, [self.epilogue(sums)])
+
 
 def library_product(
     product: Product, setting: Setting, schedule: Schedule
@@ -207,46 +336,24 @@ def library_product(
     maths, accesses = product.maths, product.stage.accesses
     rows, columns, depth = product.axes[-3:]
     left, right = _plain_name(maths.left), _plain_name(maths.right)
-    if left is None or right is None or accesses[left].dtype is not accesses[right].dtype:
-        return Declined("the sides are not plain numbers of one type")
-    dtype, accumulator = accesses[left].dtype, maths.total.dtype
-    if _ACCUMULATORS.get(dtype) is not accumulator:
-        return Declined(f"the library does not sum {dtype} in {accumulator}")
+    if left is None or right is None:
+        return Declined("the sides are not plain numbers")
+    other, dtype = accesses[left].dtype, accesses[right].dtype
+    if other is not dtype and {other, dtype} != _FP8:
+        return Declined("the sides are not of one type")
+    if _ACCUMULATORS.get(dtype) is not maths.total.dtype:
+        return Declined(f"the library does not sum {dtype} in {maths.total.dtype}")
+    is_wide = any(accesses[each.name].dtype.bits > 16 for each in maths.writes)
+    if dtype in _FP8 and is_wide and not maths.may_use_tf32:
+        return Declined("its fp8 sums are too rough for this result, unless fpmath permits that")
     if product.matrices * rows.extent * columns.extent * depth.extent < _FEWEST_PRODUCTS:
         return Declined("the product is small, and our own kernel starts sooner")
-    planner = _Planner(product, setting, schedule, dtype)
-    first, second = planner.side(right, columns, dtype is S8), planner.side(left, rows, dtype is S8)
-    if first is None or second is None:
-        return Declined("a side is not a batch of matrices with contiguous lines")
-
-    (write, *others), after = maths.writes, []
-    inner = write.value.arguments[-1] if write.value.operation == "where" else write.value
-    if write.value is greater(0, inner):
-        write, after = write._replace(value=inner), [planner.rectified(write.name)]
-    bias, result = planner.bias(write), None
-    stores_it = accesses[write.name].dtype in ((dtype, accumulator) if dtype.is_float else (S32,))
-    if stores_it and not others and (bias or write.value is maths.total):
-        result = planner.in_place(write.name, columns, rows, may_transpose=False)
-    if result is None:
-        result, sums = planner.temporary(accumulator, columns, rows, product.batch)
-        bias, after = None, [planner.epilogue(sums)]
-    description = LibraryProduct(
-        first.matrices, second.matrices, result.matrices,
-        (not first.transposed, second.transposed), product.matrices, accumulator, bias is not None,
-    )  # fmt: skip
-    workspace = setting.library(description)
-    if isinstance(workspace, Declined):
-        return workspace
-    schedule.temporaries.update(planner.temporaries)
-    addresses = {"first": first.address, "second": second.address, "result": result.address}
-    addresses["workspace"] = Address(schedule.temporary(workspace), 0)
-    detail = (
-        f"{product.matrices} x ({rows.extent} x {depth.extent} by {depth.extent} x "
-        f"{columns.extent}), {dtype} to {result.matrices.dtype}{', with the bias' * bool(bias)}"
-    )
-    arguments = {**addresses, "bias": bias or result.address}
-    time = max(product_nanoseconds(product), _LEAST_NANOSECONDS)
-    launch = Launch(
-        "library_product", detail, _as_described, description, dict(arguments.items()), 1, time
-    )
-    return [*planner.before, launch, *after]
+    for finish in (_Planner.in_one_pass, _Planner.with_epilogue):
+        planner = _Planner(product, setting, schedule, dtype)
+        first, second = planner.side(right, columns), planner.side(left, rows)
+        if first is None or second is None:
+            return Declined("a side is not a batch of matrices with contiguous lines")
+        if answer := finish(planner, first, second):
+            break
+    assert answer is not None
+    return answer

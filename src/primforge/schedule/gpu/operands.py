@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from primforge.core.dtypes import BF16, F32, INDEX, POINTER, U8, U32, unsigned
 from primforge.ir.capabilities import GpuCapabilities
-from primforge.ir.expr import Expr, narrow_to_bfloat
+from primforge.ir.expr import Expr, narrow_to_bfloat, opaque
 from primforge.ir.kernel import GroupKernel, advance, broadcast, lane_numbers, part, vector
 from primforge.ir.stage import Write
 from primforge.maths.conversions import storage_type
@@ -57,6 +57,11 @@ class Operands(OperandsBase[Lanes]):
     ) -> None:
         super().__init__(kernel, patterns, converts_half=True)
         self._gpu = gpu
+
+    def decode(self, name: str, stored: Expr) -> Expr:
+        """NVRTC gives a dot product of bytes the whole byte that four bits were taken from."""
+        value, dtype = super().decode(name, stored), self.patterns[name].dtype
+        return opaque(value) if dtype.is_integer and dtype.bits < 8 else value
 
     def encode(self, name: str, value: Expr) -> Expr:
         if self._gpu.converts_bfloat and value.dtype is F32 and self.patterns[name].dtype is BF16:

@@ -36,15 +36,19 @@ static __device__ u16 narrow_to_half(f32 value) {
 static __device__ u16 narrow_to_bfloat(f32 value) {
   u16 bits; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits;
 }
+static __device__ f32 opaque(f32 value) { asm("" : "+f"(value)); return value; }
+static __device__ s32 opaque(s32 value) { asm("" : "+r"(value)); return value; }
 #define narrow_to_pair(type, pair, low, high) \\
   asm("cvt.rn." #type "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low))
 #define multiply_add_pairs(type, pair, a, b, c) \\
   asm("fma.rn." #type "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c))
+// Without `opaque`, NVRTC 13.0 may never finish a loop that ends with this.
 #define multiply_tiles(type, d0, d1, d2, d3, a0, a1, a2, a3, b0, b1, c0, c1, c2, c3) \\
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 " \\
     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};" \\
     : "=f"(d0), "=f"(d1), "=f"(d2), "=f"(d3) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), \\
-      "r"(b0), "r"(b1), "f"(c0), "f"(c1), "f"(c2), "f"(c3))
+      "r"(b0), "r"(b1), "f"(c0), "f"(c1), "f"(c2), "f"(c3)); \\
+  d0 = opaque(d0); d1 = opaque(d1); d2 = opaque(d2); d3 = opaque(d3)
 """,
     double_prelude="""\
 typedef double f64;

@@ -12,17 +12,19 @@ from ctypes import byref, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from primforge.core.cache import BoundedCache
-from primforge.core.dtypes import BF16, F16, F32, F64, S8, S32
+from primforge.core.dtypes import BF16, F8_E4M3, F8_E5M2, F16, F32, F64, S8, S32
 from primforge.core.errors import Error
 from primforge.ir.launch import Declined, LibraryProduct, Matrices
 from primforge.targets.device import Exclusive
 
-_TYPES = {F32: 0, F64: 1, F16: 2, S8: 3, S32: 10, BF16: 14}
+_TYPES = {F32: 0, F64: 1, F16: 2, S8: 3, S32: 10, BF16: 14, F8_E4M3: 28, F8_E5M2: 29}
 # None of these lets the library round its inputs to TF32.
 _COMPUTATIONS = {F32: 68, F64: 70, S32: 72}
+_IN_TF32 = 77
 _NUMBERS: dict[object, Any] = {F32: ctypes.c_float, F64: ctypes.c_double, S32: ctypes.c_int32}
-_TRANSPOSES, _EPILOGUE, _BIAS_POINTER = (3, 4), 7, 8
-_ADD_BIAS = 4
+_TRANSPOSES, _EPILOGUE, _BIAS_TYPE, _SCALE_MODES = (3, 4), 7, 26, (31, 32)
+_POINTERS = {"bias": 8, "first_scale": 17, "second_scale": 18}
+_ADD_BIAS, _SCALE_BY_LINE = 4, 3
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _IN_WORKSPACE_AT_FULL_PRECISION = 2
@@ -71,17 +73,25 @@ class Choice:
 
     def __init__(self, functions: ctypes.CDLL, product: LibraryProduct) -> None:
         accumulator, self.heuristic = product.accumulator, _Heuristic()
-        self.operation = _Object(
-            functions, "MatmulDesc", _COMPUTATIONS[accumulator], _TYPES[accumulator]
-        )
+        computation = _IN_TF32 if product.rounds_to_tf32 else _COMPUTATIONS[accumulator]
+        self.operation = _Object(functions, "MatmulDesc", computation, _TYPES[accumulator])
         for attribute, transposed in zip(_TRANSPOSES, product.transposed, strict=True):
             self.operation.set(attribute, c_int(transposed))
-        if product.has_bias:
+        if product.bias:
             self.operation.set(_EPILOGUE, c_uint32(_ADD_BIAS))
-            self.operation.set(_BIAS_POINTER, c_void_p(16))  # The choice looks at its alignment.
+        if product.bias and product.first.dtype.bits == 8:
+            self.operation.set(_BIAS_TYPE, c_int(_TYPES[product.bias]))
+        for attribute in _SCALE_MODES * product.scales_by_line:
+            self.operation.set(attribute, c_int(_SCALE_BY_LINE))
+        wanted = zip(_POINTERS.items(), (product.bias, *product.scales), strict=True)
+        self.pointers = dict(entry for entry, is_used in wanted if is_used)
+        for attribute in self.pointers.values():
+            self.operation.set(attribute, c_void_p(16))  # The choice looks at its alignment.
         self.layouts = [_layout(functions, each, product.batch) for each in product[:3]]
         self.lock = Exclusive()
-        """The bias's address is part of the descriptor, from being set until the launch."""
+        """The `pointers` are part of the descriptor, from being set until the launch."""
+        self.addresses: object = None
+        """What they were last set to."""
 
     @property
     def workspace_bytes(self) -> int:
@@ -110,10 +120,11 @@ class Library:
         matrices = [product.first, product.second, product.result, product.result]
         if max(product.batch, *(max(*each.shape, each.line) for each in matrices)) > _LARGEST_SIZE:
             return Declined("a size is beyond cuBLASLt's 32 bits")
-        choice, wishes = (
-            Choice(self._functions, product),
-            _Object(self._functions, "MatmulPreference"),
-        )
+        try:
+            choice = Choice(self._functions, product)
+        except Error:
+            return Declined("this version of cuBLASLt lacks these types or scales")
+        wishes = _Object(self._functions, "MatmulPreference")
         wishes.set(_MOST_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
         wishes.set(_REDUCTION_SCHEMES, c_uint32(_IN_WORKSPACE_AT_FULL_PRECISION))
         for attribute, each in zip(_ALIGNMENTS, matrices, strict=True):
@@ -136,7 +147,7 @@ class Library:
             (c_void_p(addresses[name]), layout.handle)
             for name, layout in zip(("first", "second", "result"), choice.layouts, strict=True)
         )
-        bias = c_void_p(addresses["bias"])
+        pointers = [(each, c_void_p(addresses[name])) for name, each in choice.pointers.items()]
         start = functools.partial(
             self._functions.cublasLtMatmul, self._handle, choice.operation.handle,
             byref(number(1)), *first, *second, byref(number(0)), *result, *result,
@@ -146,8 +157,11 @@ class Library:
 
         def launch() -> None:
             with choice.lock:
-                if product.has_bias:
-                    choice.operation.set(_BIAS_POINTER, bias)
+                if choice.addresses is not pointers:
+                    choice.addresses = None  # An interruption may leave only some of them set.
+                    for attribute, pointer in pointers:
+                        choice.operation.set(attribute, pointer)
+                    choice.addresses = pointers
                 _check(start())
 
         return launch

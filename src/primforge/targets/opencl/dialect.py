@@ -10,6 +10,7 @@ typedef uchar u8; typedef ushort u16; typedef uint u32; typedef ulong u64;
 typedef float f32; typedef bool boolean;
 #define as_f32(bits) as_float(bits)
 #define bits_of_f32(value) as_uint(value)
+#define opaque(value) (value)
 f32 widen_half(u16 bits) { return vload_half(0, (const __private half*)&bits); }
 u16 narrow_to_half(f32 value) {
   u16 bits; vstore_half_rte(value, 0, (__private half*)&bits); return bits;
