@@ -10,6 +10,7 @@ Exit status: 0 if every goal is met, else 1.
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
 import sys
 import time
@@ -49,6 +50,11 @@ def _suites() -> dict[str, Suite]:
         suites[f"matmul-{dtype}"] = Suite(partial(gpu_cases.matmul, dtype), "cuda", 0.97)
         suites[f"fused-{dtype}"] = Suite(partial(gpu_cases.matmul, dtype, True), "cuda", 1.05)
     suites["matmul-opencl"] = Suite(gpu_cases.large_matmul, "opencl", 0.6)
+    suites["fp8"] = Suite(gpu_cases.fp8, "cuda", 0.95)
+    suites["one-row"] = Suite(gpu_cases.one_row, "cuda", worst=2.5)
+    suites["one-row-opencl"] = Suite(gpu_cases.one_row, "opencl")
+    for name in ("few_rows", "many_rows", "grouped"):
+        suites[name.replace("_", "-")] = Suite(getattr(gpu_cases, name), "cuda")
     for encoding in ("csr", "coo"):
         suites[encoding] = Suite(partial(gpu_cases.sparse, encoding), "cuda", 1.2, 0.8)
     suites["host"] = Suite(gpu_cases.small, "cuda", worst=1.0, on_host=True)
@@ -94,8 +100,11 @@ def measure(case: Case, suite: Suite, bandwidth: float) -> tuple[float, float]:
     inputs, stream = case.inputs, None
     if suite.engine == "opencl":
         inputs, stream = [pf.asarray(each, "opencl") for each in inputs], pf.Stream("opencl")
-    primitive = case.create(*map(pf.Desc.of, inputs), engine=suite.engine)
-    run = primitive.bind(*inputs, stream=stream)
+    descriptions = [pf.Desc.of(each) for each in inputs]
+    primitives = [case.create(*descriptions, engine=suite.engine) for _ in range(case.copies)]
+    runs = [each.bind(*inputs, stream=stream) for each in primitives]
+    turns = itertools.cycle(runs)
+    run = runs[0] if case.copies == 1 else lambda: next(turns)()
     ours, theirs = run(), case.rival()
     got = torch.from_dlpack(pf.asarray(ours, "cuda")).float()
     error = (got - theirs.float()).abs().max() / theirs.float().abs().max()
@@ -108,7 +117,7 @@ def measure(case: Case, suite: Suite, bandwidth: float) -> tuple[float, float]:
     share = moved / seconds / bandwidth
     rate = f"{share:4.0%} of a copy" if moved else f"{case.operations / seconds / 1e12:6.1f} Top/s"
     times = f"{seconds * 1e6:8.1f} us {other * 1e6:8.1f} us"
-    kernel = primitive.implementation.rpartition(":")[2]
+    kernel = primitives[0].implementation.rpartition(":")[2]
     print(f"{other / seconds:6.2f} {times}  {rate}  {case.label}  [{kernel}]", flush=True)
     return other / seconds, share
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,14 @@ import primforge as pf
 
 _TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "s8": torch.int8}
 _TOLERANCES = {"f32": 1e-4, "f16": 4e-3, "bf16": 3e-2, "s8": 1e-2}
+_LAYERS = [
+    (4096, 4096, 4096),
+    (8192, 768, 3072),
+    (2048, 11008, 4096),
+    (128, 4096, 11008),
+    (1999, 4096, 1024),
+]
+_BEYOND_THE_CACHE = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -21,10 +30,12 @@ class Case:
     label: str
     create: Callable[..., Any]
     """Takes a description of each input, and the engine."""
-    inputs: Sequence[torch.Tensor]
+    inputs: Sequence[Any]
     rival: Callable[[], torch.Tensor]
     tolerance: float
     operations: int = 0
+    copies: int = 1
+    """So many primitives take turns, each with its own weights, so that no cache holds those."""
 
 
 def _sample(shape: Sequence[int], dtype: str = "f32") -> torch.Tensor:
@@ -156,14 +167,98 @@ def _matmul(sizes: tuple[int, int, int], dtype: str, fused: bool) -> Case:
 def matmul(dtype: str, fused: bool = False) -> Iterator[Case]:
     # PyTorch's 8-bit product takes only depths and widths that are multiples of 8.
     odd = (3001, 2008, 4104) if dtype == "s8" else (3001, 2003, 4099)
-    sizes = [(4096, 4096, 4096), (8192, 768, 3072), (2048, 11008, 4096), (128, 4096, 11008)]
-    for each in [*sizes, (1999, 4096, 1024), odd]:
+    for each in [*_LAYERS, odd]:
         yield _matmul(each, dtype, fused)
 
 
 def large_matmul() -> Iterator[Case]:
     for sizes in [(2048,) * 3, (4096,) * 3, (8192,) * 3, (2049, 2051, 2053), (5000, 3001, 4100)]:
         yield _matmul(sizes, "f32", False)
+
+
+def _fp8(sizes: tuple[int, int, int], by_line: bool) -> Case:
+    rows, depth, columns = sizes
+    x, weights = (_sample((each, depth)).to(torch.float8_e4m3fn) for each in (rows, columns))
+    first, second = (
+        torch.rand(shape * by_line, device="cuda") + 0.5 for shape in ((rows, 1), (1, columns))
+    )
+    rival = partial(torch._scaled_mm, x, weights.T, first, second, out_dtype=torch.bfloat16)
+    create = partial(
+        pf.Matmul, weights=weights.T, src_scale=first, weights_scale=second, dtype="bf16"
+    )
+    label = _label(sizes, "scales by line" if by_line else "one scale a side")
+    return Case(label, create, [x], rival, _TOLERANCES["bf16"], 2 * rows * depth * columns)
+
+
+def fp8() -> Iterator[Case]:
+    # PyTorch takes only depths and widths that are multiples of 16.
+    for sizes in [*_LAYERS, (3001, 2000, 4112)]:
+        yield _fp8(sizes, by_line=False)
+        yield _fp8(sizes, by_line=True)
+
+
+def _compressed(
+    sizes: tuple[int, int, int], dtype: str, group: int, fpmath: str = "strict"
+) -> Case:
+    """PyTorch multiplies the same weights in bf16. Unsigned types have zero points."""
+    rows, depth, columns = sizes
+    x, dense = _sample((rows, depth), "bf16"), _sample((columns, depth), "bf16")
+    stored = pf.quantize(dense.T, dtype, (group, 1), symmetric=dtype[0] != "u", scale_dtype="bf16")
+    factors = {"src_scale": stored.scale, "src_zero_point": stored.zero_point}
+    pf.reorder(stored.dst, out=dense.T, **factors)
+    copies = -(-_BEYOND_THE_CACHE // pf.Desc.of(stored.dst).nbytes)
+    turns = itertools.cycle([dense.clone() for _ in range(-(-_BEYOND_THE_CACHE // dense.nbytes))])
+    create = partial(
+        pf.Matmul, weights=stored.dst, weights_scale=stored.scale,
+        weights_zero_point=stored.zero_point, fpmath=fpmath,
+    )  # fmt: skip
+    grouping = f"in groups of {group}" if group > 0 else "by column"
+    label = _label(sizes, dtype, grouping, *[f"fpmath={fpmath}"] * (fpmath != "strict"))
+    return Case(
+        label, create, [x], lambda: functional.linear(x, next(turns)), _TOLERANCES["bf16"],
+        2 * rows * depth * columns, copies,
+    )  # fmt: skip
+
+
+def one_row() -> Iterator[Case]:
+    for depth, columns in [(8192, 8192), (8192, 28672), (28672, 8192), (16384, 16384)]:
+        yield _compressed((1, depth, columns), "s4", 128)
+    yield _compressed((1, 11008, 12289), "s4", 128)
+    yield _compressed((1, 8192, 8192), "u4", 128)
+    yield _compressed((1, 8192, 8192), "s4", 32)
+
+
+def few_rows() -> Iterator[Case]:
+    for rows in (1, 4, 16):
+        for dtype, group in [("s4", 128), ("u4", 32), ("f4_e2m1", 32), ("s8", -1), ("f8_e4m3", -1)]:
+            yield _compressed((rows, 8192, 8192), dtype, group)
+    yield _compressed((1, 4096, 4096), "s4", 128)
+
+
+def many_rows() -> Iterator[Case]:
+    for rows in (64, 333, 4096):
+        yield _compressed((rows, 8192, 8192), "s4", 128)
+        yield _compressed((rows, 8192, 8192), "s4", 128, "bf16")
+        yield _compressed((rows, 8192, 8192), "s8", -1)
+
+
+def _grouped(rows: int, depth: int, columns: int, experts: int) -> Case:
+    x, weights = _sample((rows, depth), "bf16"), _sample((experts, columns, depth), "bf16").mT
+    chosen = torch.randint(experts, (rows,), device="cuda")
+    ends = torch.bincount(chosen, minlength=experts).cumsum(0).int()
+    source = pf.Tensor(pf.Desc.grouped((rows, depth), "bf16", experts), (x, ends))
+    return Case(
+        _label((rows, depth, columns), experts, "experts"), partial(pf.Matmul, weights=weights),
+        [source], partial(torch._grouped_mm, x, weights, ends), _TOLERANCES["bf16"],
+        2 * rows * depth * columns,
+    )  # fmt: skip
+
+
+def grouped() -> Iterator[Case]:
+    for rows in (8, 250, 1001, 8192):
+        yield _grouped(rows, 2048, 1536, 64)
+    yield _grouped(64, 4096, 14336, 8)
+    yield _grouped(4096, 4096, 14336, 8)
 
 
 def _sparse(rows: int, depth: int, columns: int, entries: int, skewed: bool, encoding: str) -> Case:
