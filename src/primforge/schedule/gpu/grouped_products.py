@@ -138,7 +138,7 @@ def _with_slots_of(rows: int, launch: Launch) -> Launch:
 def _on_tensor_cores(stage: Contraction, setting: Setting) -> Launch | None:
     """A slot has room for a group that is somewhat longer than the mean."""
     groups, total, _, _ = stage.shape
-    height = min(max(power_of_two(ceiling(5 * total, 4 * groups)), 8), 64)
+    height = min(max(power_of_two(ceiling(5 * total, 4 * groups)), 8), 128)
     count = max(ceiling(total, height), min(total, groups))
     launch = tensor_decoding_product(stand_in(stage, count, height), setting)
     if not isinstance(launch, Launch):
