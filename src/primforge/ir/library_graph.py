@@ -40,6 +40,20 @@ class GraphOperation(NamedTuple):
     results: tuple[str, ...]
 
 
+class Element(NamedTuple):
+    tensor: str
+    offset: int
+    value: str
+    """As `float` reads it: a NaN itself would make two descriptions unequal."""
+
+
+class Trial(NamedTuple):
+    """What a plan must make of tensors that are zeros but for a few elements."""
+
+    given: tuple[Element, ...] = ()
+    expected: tuple[Element, ...] = ()
+
+
 class LibraryGraph(NamedTuple):
     """Its launch also has the arguments "workspace" and "workspace_bytes"."""
 
@@ -50,3 +64,6 @@ class LibraryGraph(NamedTuple):
     """Of sums, and of the tensors between operations."""
     barred: tuple[str, ...]
     """The library's numerical notes that rule a plan out."""
+    required: tuple[str, ...] = ()
+    """Those that a plan must have."""
+    trial: Trial = Trial()

@@ -7,7 +7,14 @@ from collections.abc import Hashable, Sequence
 from primforge.core.dtypes import F32, DType
 from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.launch import Address, Declined, Launch, Schedule
-from primforge.ir.library_graph import Edge, GraphOperation, GraphTensor, LibraryGraph
+from primforge.ir.library_graph import (
+    Edge,
+    Element,
+    GraphOperation,
+    GraphTensor,
+    LibraryGraph,
+    Trial,
+)
 from primforge.schedule.gpu.frame import VECTOR_BYTES, Setting
 
 INEXACT = (
@@ -16,6 +23,9 @@ INEXACT = (
     "REDUCED_PRECISION_REDUCTION",
     "FFT",
     "WINOGRAD",
+    "WINOGRAD_TILE_4x4",
+    "WINOGRAD_TILE_6x6",
+    "WINOGRAD_TILE_13x13",
 )
 """Plans that differ from run to run, or round more than a plain sum of products does."""
 
@@ -25,8 +35,14 @@ def _as_described(description: LibraryGraph, gpu: GpuCapabilities) -> LibraryGra
 
 
 class GraphBuilder:
-    def __init__(self, accumulator: DType = F32, barred: Sequence[str] = INEXACT) -> None:
-        self._accumulator, self._barred = accumulator, tuple(barred)
+    def __init__(
+        self,
+        accumulator: DType = F32,
+        barred: Sequence[str] = INEXACT,
+        required: Sequence[str] = (),
+    ) -> None:
+        self._accumulator, self._notes = accumulator, (tuple(barred), tuple(required))
+        self.trial = Trial()
         self._tensors: list[GraphTensor] = []
         self._operations: list[GraphOperation] = []
         self._arguments: dict[Hashable, Address | float] = {}
@@ -38,6 +54,10 @@ class GraphBuilder:
         self._tensors.append(GraphTensor(name, dtype, tuple(shape), tuple(strides)))
         self._arguments[name] = at
         return Edge(name)
+
+    def element(self, name: str, index: Sequence[int], value: str) -> Element:
+        strides = next(each.strides for each in self._tensors if each.name == name)
+        return Element(name, sum(at * step for at, step in zip(index, strides, strict=True)), value)
 
     def number(self, name: str, value: float, rank: int) -> Edge:
         self._tensors.append(GraphTensor(name, F32, (1,) * rank, (1,) * rank, is_number=True))
@@ -61,7 +81,11 @@ class GraphBuilder:
         ):
             return Declined(f"a tensor does not start at a multiple of {VECTOR_BYTES} bytes")
         graph = LibraryGraph(
-            tuple(self._tensors), tuple(self._operations), self._accumulator, self._barred
+            tuple(self._tensors),
+            tuple(self._operations),
+            self._accumulator,
+            *self._notes,
+            self.trial,
         )
         size = setting.library(graph)
         if isinstance(size, Declined):

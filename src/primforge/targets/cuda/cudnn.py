@@ -1,23 +1,28 @@
 """cuDNN through its front end: build a graph's first few plans, and keep the fastest.
 
-The library's first guess can be twice as slow as its second, so they are timed. The winner's name
-goes into the disk cache. The caller makes the device's context current.
+The library's first guess can be twice as slow as its second, so they are timed. Some lose an
+infinity or a NaN, and no note says which, so a graph may bring a trial. The winner's name goes into
+the disk cache. The caller makes the device's context current.
 """
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from primforge.core.cache import BoundedCache
 from primforge.core.dtypes import BF16, F16, F32, F64, S8, S32, S64, U8, DType
 from primforge.core.errors import Error, OutOfMemory
 from primforge.ir.launch import Declined
-from primforge.ir.library_graph import Edge, GraphTensor, LibraryGraph, Member
+from primforge.ir.library_graph import Edge, Element, GraphTensor, LibraryGraph, Member
 from primforge.targets import disk_cache
-from primforge.targets.device import Exclusive, Launcher
+from primforge.targets.device import Buffer, Exclusive, HostBytes, Launcher
 
 if TYPE_CHECKING:
     from primforge.targets.cuda.device import CudaDevice
@@ -26,9 +31,11 @@ _TYPES = {
     F64: "DOUBLE", F32: "FLOAT", F16: "HALF", BF16: "BFLOAT16",
     S64: "INT64", S32: "INT32", S8: "INT8", U8: "UINT8",
 }  # fmt: skip
-_TIMED_PLANS = 4
+_TIMED_PLANS, _PLANS_OF_AN_ENGINE = 6, 3
+_COMPILED_PLANS = 2
+"""Most plans are ready at once, but one that the library compiles takes a second or so."""
 _MOST_WORKSPACE = 1 << 30
-_ROUNDS, _RUNS = 3, 4
+_ROUNDS, _RUNS = 3, 6
 
 
 class Choice(NamedTuple):
@@ -95,6 +102,7 @@ class Library:
         graph.create_execution_plans([self._cudnn.heur_mode.A, self._cudnn.heur_mode.FALLBACK])
         notes = self._cudnn.numerical_note
         graph.deselect_numeric_notes([getattr(notes, each) for each in description.barred])
+        graph.select_numeric_notes([getattr(notes, each) for each in description.required])
         return graph
 
     def _built(self, graph: Any, plans: list[int]) -> Iterator[Choice]:
@@ -104,6 +112,26 @@ class Library:
             except self._refusals:
                 continue
             yield Choice(graph, plan, graph.get_workspace_size_plan_at_index(plan))
+
+    def _candidates(self, graph: Any, names: list[bytes]) -> list[Choice]:
+        """An engine's plans differ less among themselves than from another engine's."""
+        found: list[Choice] = []
+        engines, compiled = collections.Counter[bytes](), 0
+        for plan, name in enumerate(names):
+            engine, notes = (
+                name.partition(b"_")[0],
+                graph.get_behavior_notes_for_plan_at_index(plan),
+            )
+            compiles = self._cudnn.behavior_note.RUNTIME_COMPILATION in notes
+            if engines[engine] == _PLANS_OF_AN_ENGINE or compiled + compiles > _COMPILED_PLANS:
+                continue
+            for choice in self._built(graph, [plan]):
+                found.append(choice)
+                engines[engine] += 1
+                compiled += compiles
+            if len(found) == _TIMED_PLANS:
+                break
+        return found
 
     def _choose(self, description: LibraryGraph, most_workspace: int) -> Choice | Declined:
         with self._lock:
@@ -120,19 +148,21 @@ class Library:
             winner = disk_cache.disk_cache().read(key, disk_cache.INDEX)
             for found in self._built(graph, [plan for plan in plans if names[plan] == winner]):
                 return found
-            candidates = list(itertools.islice(self._built(graph, plans), _TIMED_PLANS))
+            candidates = self._candidates(graph, names)
+        if len(candidates) > 1 or (candidates and description.trial.expected):
+            try:
+                candidates = self._ranked(description, candidates)
+            except OutOfMemory:  # The call may fit, where a second set of its tensors does not.
+                if description.trial.expected:
+                    return Declined("there is no room to try cuDNN's plans")
+                return candidates[0]
         if not candidates:
-            return Declined("cuDNN has no plan that is deterministic and rounds as we do")
-        if len(candidates) == 1:
-            return candidates[0]
-        try:
-            best = self._fastest(description, candidates)
-        except OutOfMemory:  # The call itself may fit, where a second set of its tensors does not.
-            return candidates[0]
-        disk_cache.disk_cache().write(key, names[best.plan], disk_cache.INDEX)
-        return best
+            return Declined("cuDNN has no fast plan that is deterministic and rounds as we do")
+        disk_cache.disk_cache().write(key, names[candidates[0].plan], disk_cache.INDEX)
+        return candidates[0]
 
-    def _fastest(self, description: LibraryGraph, candidates: list[Choice]) -> Choice:
+    def _ranked(self, description: LibraryGraph, candidates: list[Choice]) -> list[Choice]:
+        """Those that pass the trial, from the fastest on."""
         device, queue = self._device, self._device.new_queue()
         sizes = {each.name: _bytes_of(each) for each in description.tensors if not each.is_number}
         sizes["workspace"] = max(each.workspace_bytes for each in candidates)
@@ -141,14 +171,31 @@ class Library:
         for name, buffer in buffers.items():
             device.zero(buffer, queue)
             arguments[name] = buffer.address
-        starts = [self._launcher(description, each, arguments, queue.handle) for each in candidates]
-        times = [
-            [device.milliseconds(each, _RUNS, queue) for each in starts] for _ in range(_ROUNDS)
-        ]
-        least = list(map(min, zip(*times, strict=True)))
+        types = {each.name: each.dtype for each in description.tensors}
+
+        def located(element: Element) -> tuple[Buffer, HostBytes]:
+            value = np.array([float(element.value)], types[element.tensor].numpy)
+            return buffers[element.tensor].part(element.offset * value.nbytes, value.nbytes), value
+
+        def holds(element: Element) -> bool:
+            place, expected = located(element)
+            device.download((got := np.empty_like(expected)).view(np.uint8), place, queue)
+            return np.array_equal(got.astype(float), expected.astype(float), equal_nan=True)
+
+        for place, value in map(located, description.trial.given):
+            device.upload(place, value.view(np.uint8), queue)
+        starts = {}
+        for choice in candidates:
+            start = self._launcher(description, choice, arguments, queue.handle)
+            start()
+            if all(map(holds, description.trial.expected)):
+                starts[choice] = start
+        least = dict.fromkeys(starts, math.inf)
+        for _, (choice, start) in itertools.product(range(_ROUNDS), starts.items()):
+            least[choice] = min(least[choice], device.milliseconds(start, _RUNS, queue))
         for buffer in buffers.values():  # The queue is idle, and no call will ever come on it.
             buffer.block.queue = device.default_queue
-        return candidates[least.index(min(least))]
+        return sorted(starts, key=least.__getitem__)
 
     def launcher(
         self, description: LibraryGraph, arguments: Mapping[Hashable, float], stream: int
