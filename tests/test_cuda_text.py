@@ -74,10 +74,16 @@ PRIMITIVES = {
     "implicit_gradient": lambda **on: pf.ConvolutionBackward(
         IMAGES, IMAGES, of(64, 64, 3, 3), padding=1, wrt="weights", **on
     ),
-    "direct_gradient": lambda **on: pf.ConvolutionBackward(
+    "window_strips": lambda **on: pf.Convolution(IMAGES, of(64, 4, 3, 3), groups=16, **on),
+    "strip_gradient": lambda **on: pf.ConvolutionBackward(
         IMAGES, IMAGES, of(64, 1, 3, 3), padding=1, groups=64, wrt="weights", **on
     ),
-    "direct_window": lambda **on: pf.Pooling(IMAGES, "max", 3, strides=2, padding=1, **on),
+    "direct_gradient": lambda **on: pf.ConvolutionBackward(
+        IMAGES, IMAGES, of(64, 1, 1, 17), padding=(0, 8), groups=64, wrt="weights", **on
+    ),
+    "direct_window": lambda **on: pf.Pooling(
+        IMAGES, "avg_exclude_padding", 3, strides=2, padding=1, **on
+    ),
     "attention": lambda **on: pf.Attention(*[of(2, 12, 1024, 64)] * 3, causal=True, **on),
 }
 

@@ -12,6 +12,7 @@ from primforge.ir.stage import Packable, Plan
 from primforge.schedule.gpu.choice import schedule_plan
 from primforge.schedule.gpu.frame import Setting
 from primforge.schedule.gpu.library import packed_arrangement
+from primforge.schedule.gpu.library_windows import weights_arrangement
 from primforge.targets import device_program
 from primforge.targets.device import Device
 
@@ -25,6 +26,8 @@ class GpuBackend:
     def packed_arrangement(
         self, shape: tuple[int, ...], role: Packable, dtype: DType
     ) -> Arrangement:
+        if role.groups:
+            return weights_arrangement(shape, role, dtype, self._device.has_library)
         return packed_arrangement(shape, role, dtype, self._device.has_library)
 
     def schedule(self, plan: Plan, misaligned: Collection[str] = ()) -> Schedule:

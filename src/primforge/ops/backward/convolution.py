@@ -31,7 +31,7 @@ def sum_over_pixels(
         box.shape,
         builder.accesses,
         builder.scalars,
-        ContractionMaths(left, right, (write,)),
+        ContractionMaths(left, right, (write,), may_use_tf32=steps.context.may_use_tf32),
     )
     steps.stages.append(WindowProduct(label, *described, tuple(windows), groups, sums_pixels=True))
 

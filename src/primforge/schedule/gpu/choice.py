@@ -34,14 +34,20 @@ from primforge.schedule.gpu.frame import VECTOR_BYTES, Setting
 from primforge.schedule.gpu.grouped_products import grouped_product
 from primforge.schedule.gpu.library_attention import library_attention
 from primforge.schedule.gpu.library_gradients import library_gradients
+from primforge.schedule.gpu.library_images import interleaved_source
+from primforge.schedule.gpu.library_windows import library_convolution
 from primforge.schedule.gpu.maps import general_map
 from primforge.schedule.gpu.phases import in_phases
+from primforge.schedule.gpu.pointwise import pointwise_product
 from primforge.schedule.gpu.products import FEWEST_THREADS, tiled_product
 from primforge.schedule.gpu.sparse_products import sparse_product
+from primforge.schedule.gpu.strip_gradients import strip_gradient
+from primforge.schedule.gpu.strips import window_strips
 from primforge.schedule.gpu.tensor_attention import tensor_attention
 from primforge.schedule.gpu.tensor_gradients import tensor_gradients
 from primforge.schedule.gpu.transposes import transposing_map
 from primforge.schedule.gpu.weight_gradients import weights_gradient
+from primforge.schedule.gpu.window_phases import window_phases
 from primforge.schedule.gpu.windows import direct_window, implicit_product
 from primforge.schedule.problem import Problem, problems_of
 from primforge.schedule.product import product_of
@@ -107,7 +113,7 @@ class _Chooser:
         candidate: Callable[[_Work, Setting, Schedule], Sequence[Stage | Launch] | Declined],
         work: _Work,
     ) -> bool:
-        """Whether a vendor's library takes the work, with stages of our own around it."""
+        """Whether a candidate of several steps takes the work, as a vendor's library does."""
         answer = (
             _SWITCHED_OFF if self.general_only else candidate(work, self.setting, self.schedule)
         )
@@ -201,6 +207,10 @@ class _Chooser:
         self.schedule.temporaries = sizes
 
     def windows(self, stage: WindowProduct) -> None:
+        candidates = [pointwise_product, library_convolution, interleaved_source]
+        candidates += [window_phases] * any(each.spacing > 1 for each in stage.windows)
+        if any(self.by_library(each, stage) for each in (*candidates, window_strips)):
+            return
         answer = implicit_product(stage, self.setting)
         if isinstance(answer, Declined):
             self.pass_over("implicit_product", answer)
@@ -208,6 +218,9 @@ class _Chooser:
         self.schedule.add(answer)
 
     def gradient(self, stage: WindowProduct) -> None:
+        candidates = pointwise_product, library_convolution, strip_gradient
+        if any(self.by_library(each, stage) for each in candidates):
+            return
         if not (last := of_nothing(stage)):
             launch, last = weights_gradient(stage, self.setting, self.schedule)
             self.schedule.add(launch)

@@ -40,7 +40,6 @@ def packed_arrangement(
     """
     batch = [axis for axis in range(len(shape)) if axis != role.columns and axis not in role.depth]
     by_depth = role.run != 1 and (dtype.bits <= 8 or (has_library and dtype in _ACCUMULATORS))
-    by_depth &= not role.groups  # Convolutions always run on our own tiles.
     return Arrangement(
         (*batch, role.columns, *role.depth) if by_depth else (*batch, *role.depth, role.columns)
     )

@@ -6,23 +6,29 @@ its depth is a part of the pixels. There are as many parts as it takes to fill a
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from typing import NamedTuple
 
 from primforge.ir.capabilities import GpuCapabilities
 from primforge.ir.expr import Expr, constant, lesser, multiply_add
-from primforge.ir.kernel import GroupKernel, part
+from primforge.ir.kernel import GroupKernel
 from primforge.ir.launch import Launch, Schedule
 from primforge.ir.stage import ContractionMaths, Fold, WindowProduct, operand_names
 from primforge.schedule.blocks import ceiling, round_up
 from primforge.schedule.gpu import products
 from primforge.schedule.gpu.frame import Setting, group_kernel, unflatten
 from primforge.schedule.gpu.operands import Lanes, Operands, Vectors
-from primforge.schedule.gpu.products import ProductRecipe, TiledProduct
-from primforge.schedule.gpu.windows import Framed, Geometry, TiledRecipe, Windows, framed, may_miss
-from primforge.schedule.operands import Position, moved
+from primforge.schedule.gpu.products import ProductRecipe
+from primforge.schedule.gpu.windows import (
+    Framed,
+    Geometry,
+    TiledRecipe,
+    TiledWindows,
+    Windows,
+    framed,
+    may_miss,
+)
+from primforge.schedule.operands import Position
 from primforge.schedule.patterns import Pattern
 from primforge.schedule.window_gradients import in_parts
 from primforge.schedule.windows import Sizes, stored
@@ -37,7 +43,13 @@ _LONGEST_PART = 1 << 13
 _MOST_PARTIAL_SUMS = 1 << 24
 
 
-class _Pixels(Windows):
+class Pixels(Windows):
+    def weight(self, indices: dict[int, Expr]) -> Position:
+        """The position of one weight, with the source's channel that it multiplies."""
+        axes, argument = self.axes, self.kernel.argument
+        first = indices[axes.column] // argument("group_columns") * argument("group_depth")
+        return self.at({**indices, axes.channel: self.kernel.let(first + indices[axes.depth])})
+
     def sides(self, pixel: Expr, weight: Position) -> tuple[Position, Expr, Position]:
         """For one weight: the source's element, whether it exists, and the right side's."""
         kernel, axes = self.kernel, self.axes
@@ -67,12 +79,12 @@ class _Pixels(Windows):
         operands.write(maths.writes, weight, Lanes(single, weight[0] >= 0), known)
 
 
-class _Tiled(TiledProduct):
+class _Tiled(TiledWindows):
     """The recipe's product has the sides exchanged, so that the source is along the columns."""
 
     def __init__(self, recipe: TiledRecipe, gpu: GpuCapabilities) -> None:
-        super().__init__(recipe.product, gpu, rank=5)
-        self.pixels, self.may_miss = _Pixels(self.kernel, recipe.geometry), recipe.may_miss
+        super().__init__(recipe, gpu, rank=5)
+        self.pixels = Pixels(self.kernel, recipe.geometry)
         length = self.kernel.argument("part")
         self.start = self.kernel.let(self.corner[0] * length)
         self.length = self.kernel.let(lesser(length, self.kernel.argument("pixels") - self.start))
@@ -100,25 +112,9 @@ class _Tiled(TiledProduct):
         source, exists, right = self.pixels.sides(self.start + position[self.depth_axis], weight)
         return (right, None) if side == self.row_axis else (source, exists)
 
-    def finish(self, totals: list[list[Expr]]) -> None:
-        """An infinity times a stand-in zero is a false NaN, so a NaN is worked out anew."""
-        if not self.may_miss:
-            super().finish(totals)
-            return
-        kernel, cell, maths = self.kernel, self.recipe.cell, self.recipe.maths
-        vectors = functools.reduce(operator.add, (abs(each) for row in totals for each in row))
-        probe = functools.reduce(operator.add, (part(vectors, at, 1) for at in range(self.lanes)))
-        with kernel.when(probe == probe):
-            super().finish(totals)
-        with kernel.otherwise(), kernel.loop(0, cell) as down, kernel.loop(0, cell) as across:
-            row, term = self.place(self.row_axis, down), self.place(self.column_axis, across)
-            with kernel.when(
-                (row < self.extent(self.row_axis)) & (term < self.extent(self.column_axis))
-            ):
-                pixels = self.start, self.start + self.length
-                self.pixels.add_up(
-                    self.operands, _exchanged(maths), self.weight(row, term), *pixels
-                )
+    def compute_anew(self, row: Expr, column: Expr) -> None:
+        maths, pixels = _exchanged(self.recipe.maths), (self.start, self.start + self.length)
+        self.pixels.add_up(self.operands, maths, self.weight(row, column), *pixels)
 
 
 def _exchanged(maths: ContractionMaths) -> ContractionMaths:
@@ -142,24 +138,18 @@ class DirectRecipe(NamedTuple):
 def _generate_direct(recipe: DirectRecipe, gpu: GpuCapabilities) -> GroupKernel:
     """The parts take the pixels in turn, so that neighbouring parts read neighbouring pixels."""
     kernel = group_kernel("direct_gradient", recipe.threads, recipe.long)
-    operands, pixels = Operands(kernel, gpu, recipe.patterns), _Pixels(kernel, recipe.geometry)
-    flat, axes, argument = (
-        kernel.group * recipe.threads + kernel.thread,
-        pixels.axes,
-        kernel.argument,
-    )
+    operands, pixels = Operands(kernel, gpu, recipe.patterns), Pixels(kernel, recipe.geometry)
+    flat, argument = kernel.group * recipe.threads + kernel.thread, kernel.argument
     with kernel.when(flat < argument("elements")):
         digits = unflatten(kernel, "elements", flat, len(recipe.order))
-        weight = pixels.at(dict(zip(recipe.order, map(kernel.let, digits), strict=True)))
-        channel = weight[axes.column] // argument("group_columns") * argument("group_depth")
-        weight = moved(weight, axes.channel, kernel.let(channel + weight[axes.depth]))
+        weight = pixels.weight(dict(zip(recipe.order, map(kernel.let, digits), strict=True)))
         pixels.add_up(
             operands, recipe.maths, weight, weight[0], argument("pixels"), argument("turn")
         )
     return kernel
 
 
-def _parts(stage: WindowProduct, wanted: int, shortest: int) -> int:
+def parts_for(stage: WindowProduct, wanted: int, shortest: int) -> int:
     pixels, weights = Sizes.of(stage).pixels, math.prod(stage.shape[stage.axes.column :])
     parts = max(min(wanted, pixels // shortest), ceiling(pixels, _LONGEST_PART))
     return max(1, min(parts, _MOST_PARTIAL_SUMS // weights))
@@ -171,7 +161,7 @@ def _framed(stage: WindowProduct, setting: Setting) -> Framed:
     return found
 
 
-def _has_pixels_together(stage: WindowProduct, side: Expr, pixels: int, channels: int) -> bool:
+def has_pixels_together(stage: WindowProduct, side: Expr, pixels: int, channels: int) -> bool:
     along, across = (stored(stage, side).layout.dimensions[axis] for axis in (pixels, channels))
     return (
         along.size > 1 and not across.blocks and 0 < abs(along.stride) < (abs(across.stride) or 2)
@@ -187,7 +177,7 @@ def _tiled(stage: WindowProduct, setting: Setting, schedule: Schedule) -> tuple[
     tiles = [sizes.groups, *(ceiling(each, side * cell) for each in (sizes.columns, terms))]
     wanted = ceiling(_WAVES * setting.gpu.processors, math.prod(tiles))
     length = round_up(
-        ceiling(sizes.pixels, _parts(stage, wanted, _SHORTEST_TILED_PART)), slice_depth
+        ceiling(sizes.pixels, parts_for(stage, wanted, _SHORTEST_TILED_PART)), slice_depth
     )
     parts = ceiling(sizes.pixels, length)
     stage, joining = in_parts(stage, parts, [0, *range(axes.column, axes.depth + 1)], schedule)
@@ -195,7 +185,7 @@ def _tiled(stage: WindowProduct, setting: Setting, schedule: Schedule) -> tuple[
     share = min(4, cell, cell * slice_depth // side)
 
     def vectors(expression: Expr, pixels: int, channels: int, count: int) -> Vectors:
-        if _has_pixels_together(stage, expression, pixels, channels):
+        if has_pixels_together(stage, expression, pixels, channels):
             return Vectors(pixels)
         return frame.vectors(channels, operand_names(expression), math.gcd(count, share))
 
@@ -220,8 +210,8 @@ def _tiled(stage: WindowProduct, setting: Setting, schedule: Schedule) -> tuple[
 def _direct(stage: WindowProduct, setting: Setting, schedule: Schedule) -> tuple[Launch, Fold]:
     axes, weights = stage.axes, math.prod(stage.shape[stage.axes.column :])
     wanted = ceiling(_THREADS_A_PROCESSOR * setting.gpu.processors, weights)
-    parts, order = _parts(stage, wanted, _SHORTEST_PART), (*axes.taps, axes.depth, axes.column)
-    by_pixels = _has_pixels_together(stage, stage.maths.right, axes.result[-1], axes.column)
+    parts, order = parts_for(stage, wanted, _SHORTEST_PART), (*axes.taps, axes.depth, axes.column)
+    by_pixels = has_pixels_together(stage, stage.maths.right, axes.result[-1], axes.column)
     order = (axes.column, *order[:-1], 0) if by_pixels else (0, *order)
     stage, joining = in_parts(stage, parts, order, schedule)
     frame, geometry, _, time = _framed(stage, setting)

@@ -10,18 +10,24 @@ import contextlib
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from primforge.core.dtypes import BOOLEAN
+from primforge.core.layout import Dimension, Layout
 from primforge.ir.capabilities import GpuCapabilities
-from primforge.ir.expr import Expr, constant, greater, lesser, lift
+from primforge.ir.expr import Expr, constant, greater, lesser, lift, substitute
 from primforge.ir.kernel import GroupKernel, part
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import (
+    Access,
     ContractionMaths,
+    Fold,
+    FoldMaths,
     ReduceKind,
     WindowAxes,
     WindowProduct,
+    Write,
     operand_names,
 )
 from primforge.maths.reductions import combine, identity
@@ -32,6 +38,7 @@ from primforge.schedule.gpu.operands import Lanes, Operands, Vectors
 from primforge.schedule.gpu.products import ProductRecipe, TiledProduct
 from primforge.schedule.operands import Position
 from primforge.schedule.patterns import Pattern
+from primforge.schedule.window_gradients import finished_names
 from primforge.schedule.windows import Sizes, loops_of, most_taps, window_arguments
 
 _FEWEST_COLUMNS = 8
@@ -136,6 +143,10 @@ class Windows:
             value /= greater(count.get(), 1).cast(dtype)
         operands.write(maths.writes, result, Lanes(walk.columns, valid), {maths.total: value})
 
+    def compute_one(self, operands: Operands, maths: ContractionMaths, result: Position) -> None:
+        walk = Walk("sum", False, Vectors(self.axes.channel), Vectors(self.axes.column))
+        self.compute(operands, maths, walk, result)
+
 
 class TiledRecipe(NamedTuple):
     product: ProductRecipe
@@ -144,17 +155,23 @@ class TiledRecipe(NamedTuple):
     """Whether some tap might miss the source."""
 
 
-class _Tiled(TiledProduct):
-    def __init__(self, recipe: TiledRecipe, gpu: GpuCapabilities) -> None:
-        super().__init__(recipe.product, gpu, rank=4)
-        self.windows, self.may_miss = Windows(self.kernel, recipe.geometry), recipe.may_miss
+class TiledWindows(TiledProduct):
+    """A product in which a tap that misses the source is a zero."""
+
+    def __init__(self, recipe: TiledRecipe, gpu: GpuCapabilities, rank: int) -> None:
+        super().__init__(recipe.product, gpu, rank)
+        self.may_miss = recipe.may_miss
+
+    def compute_anew(self, row: Expr, column: Expr) -> None:
+        """One result, without the taps that miss."""
+        raise NotImplementedError
 
     def finish(self, totals: list[list[Expr]]) -> None:
-        """An infinite weight times a stand-in zero is a false NaN, so a NaN is worked out anew."""
+        """An infinity times a stand-in zero is a false NaN, so a NaN is worked out anew."""
         if not (self.may_miss and self.dtype.is_float):
             super().finish(totals)
             return
-        kernel, axes, cell = self.kernel, self.windows.axes, self.recipe.cell
+        kernel, cell = self.kernel, self.recipe.cell
         vectors = functools.reduce(operator.add, (abs(each) for row in totals for each in row))
         probe = functools.reduce(operator.add, (part(vectors, at, 1) for at in range(self.lanes)))
         with kernel.when(probe == probe):
@@ -164,11 +181,17 @@ class _Tiled(TiledProduct):
             with kernel.when(
                 (row < self.extent(self.row_axis)) & (column < self.extent(self.column_axis))
             ):
-                position, _ = self.locate(
-                    self.depth_axis, [self.corner[0], row, column, self.corner[-1]]
-                )
-                walk = Walk("sum", False, Vectors(axes.channel), Vectors(axes.column))
-                self.windows.compute(self.operands, self.recipe.maths, walk, position)
+                self.compute_anew(row, column)
+
+
+class _Tiled(TiledWindows):
+    def __init__(self, recipe: TiledRecipe, gpu: GpuCapabilities) -> None:
+        super().__init__(recipe, gpu, rank=4)
+        self.windows = Windows(self.kernel, recipe.geometry)
+
+    def compute_anew(self, row: Expr, column: Expr) -> None:
+        position, _ = self.locate(self.depth_axis, [self.corner[0], row, column, self.corner[-1]])
+        self.windows.compute_one(self.operands, self.recipe.maths, position)
 
     def extent(self, axis: int) -> Expr:
         return self.kernel.argument(("pixels", "group_columns", "terms")[axis - 1])
@@ -246,11 +269,44 @@ def framed(stage: WindowProduct, setting: Setting) -> Framed:
         any(each.dilation > 1 for each in slides),
         stage.flipped,
     )
-    writes = stage.maths.writes
-    finished = [name for each in writes for name in (each.name, *operand_names(each.value))]
-    terms = math.prod(most_taps(stage)) * sizes.depth + 1
-    operations = 2 * sizes.pixels * stage.shape[stage.axes.column] * terms
-    return Framed(frame, geometry, finished, operations / products.OPERATIONS_PER_NANOSECOND)
+    operations = 2 * (multiply_adds(stage) + sizes.pixels * stage.shape[stage.axes.column])
+    time = operations / products.OPERATIONS_PER_NANOSECOND
+    return Framed(frame, geometry, finished_names(stage), time)
+
+
+def multiply_adds(stage: WindowProduct) -> int:
+    sizes = Sizes.of(stage)
+    return sizes.pixels * sizes.groups * sizes.columns * sizes.depth * math.prod(most_taps(stage))
+
+
+def seen_along(access: Access, axes: Sequence[int]) -> Access:
+    return access._replace(layout=access.layout.permute(axes))
+
+
+def thinned(access: Access, kept: dict[int, range]) -> Access:
+    """Only some indices of some axes, which have no blocks."""
+    dimensions, offset = list(access.layout.dimensions), access.layout.offset
+    for axis, indices in kept.items():
+        offset += indices.start * dimensions[axis].stride * bool(indices)
+        dimensions[axis] = Dimension(len(indices), indices.step * dimensions[axis].stride)
+    return access._replace(layout=Layout(tuple(dimensions), offset))
+
+
+def written_axes(stage: WindowProduct) -> tuple[int, ...]:
+    """Those of what the stage computes, in the order of a convolution's arguments."""
+    axes = stage.axes
+    if stage.sums_pixels:
+        return axes.column, axes.depth, *axes.taps
+    return 0, axes.column, *axes.result
+
+
+def finishing(stage: WindowProduct, total: Expr, **read: Access) -> Fold:
+    """The stage's epilogue alone, as a map over `written_axes`."""
+    axes, known = written_axes(stage), {stage.maths.total: total}
+    accesses = {name: seen_along(stage.accesses[name], axes) for name in finished_names(stage)}
+    writes = tuple(Write(name, substitute(value, known)) for name, value in stage.maths.writes)
+    label, shape = f"{stage.label}, epilogue", tuple(stage.shape[axis] for axis in axes)
+    return Fold(label, shape, accesses | read, stage.scalars, FoldMaths(writes=writes))
 
 
 def may_miss(stage: WindowProduct) -> bool:
@@ -305,14 +361,20 @@ def implicit_product(stage: WindowProduct, setting: Setting) -> Launch | Decline
     )
 
 
+def result_order(stage: WindowProduct, frame: Frame) -> tuple[int, ...]:
+    """The result's axes, from the outermost in memory."""
+
+    def outermost(axis: int) -> float:
+        return -frame.axes[axis].distance(0) if stage.shape[axis] > 1 else -math.inf
+
+    return tuple(sorted((0, *stage.axes.result, stage.axes.column), key=outermost))
+
+
 def direct_window(stage: WindowProduct, setting: Setting) -> Launch:
     """Neighbouring threads write neighbouring results."""
     sizes, axes, maths = Sizes.of(stage), stage.axes, stage.maths
     frame, geometry, finished, time = framed(stage, setting)
-    own = (0, *axes.result, axes.column)
-    order = sorted(
-        own, key=lambda axis: -frame.axes[axis].distance(0) if stage.shape[axis] > 1 else -math.inf
-    )
+    order = result_order(stage, frame)
     is_depthwise = sizes.columns == sizes.depth == 1
     left, columns = Vectors(axes.channel), Vectors(axes.column)
     if is_depthwise and order[-1] == axes.column:
@@ -323,7 +385,7 @@ def direct_window(stage: WindowProduct, setting: Setting) -> Launch:
     elements = frame.count("elements", [stage.shape[axis] for axis in order])
     recipe = DirectRecipe(
         maths, frame.patterns, geometry, setting.threads,
-        frame.is_long(elements, math.prod(most_taps(stage))), tuple(order),
+        frame.is_long(elements, math.prod(most_taps(stage))), order,
         Walk(stage.kind, is_depthwise, left, columns),
     )  # fmt: skip
     groups = ceiling(elements, setting.threads * columns.lanes)
