@@ -255,6 +255,11 @@ def expand_bytes(values: Expr, mask: Expr) -> Expr:
     return node("expand_bytes", values.dtype, values, mask)
 
 
+def any_lane(mask: Expr) -> Expr:
+    """Only for a CPU."""
+    return node("any_lane", BOOLEAN, mask, lanes=1)
+
+
 def count_ones(mask: Expr) -> Expr:
     """Of a u64. Only for targets that say `expands_bytes`."""
     return node("count_ones", mask.dtype, mask)

@@ -20,6 +20,15 @@ class Address(NamedTuple):
     """How many bytes it moves from one turn of a loop to the next."""
 
 
+class Cut(NamedTuple):
+    """One way to share out a CPU kernel's work. The fields are as in `Launch`."""
+
+    arguments: Mapping[Hashable, Address | float]
+    """Those that depend on it. None is an address."""
+    tasks: int
+    scratch_bytes: int
+
+
 class Launch(NamedTuple):
     """`generate` is a pure function of the recipe, so a cached kernel is never generated again."""
 
@@ -42,6 +51,15 @@ class Launch(NamedTuple):
     """Of the loop that it is in."""
     closes: int = 0
     """If it is the last of a loop, how many launches that has."""
+    smaller_teams: tuple[tuple[int, Cut], ...] = ()
+    """Better cuts for at most so many threads, the fewest first."""
+
+    def for_team(self, threads: int) -> Launch:
+        for most, (arguments, tasks, scratch_bytes) in self.smaller_teams:
+            if threads <= most:
+                merged = {**self.arguments, **arguments}
+                return self._replace(arguments=merged, tasks=tasks, scratch_bytes=scratch_bytes)
+        return self
 
     def at_turn(self, turn: int) -> Launch:
         """One run of it, outside its loop."""

@@ -214,6 +214,9 @@ class _Emitter:
         source = arguments[0].dtype
         if operation == "bitcast":
             return self.write(f"bitcast {self.typed(arguments[0])} to {kind}")
+        if operation == "any_lane":
+            intrinsic = f"llvm.vector.reduce.or.v{arguments[0].lanes}i1"
+            return self.call(kind, intrinsic, [self.typed(arguments[0])])
         if operation == "expand_bytes":
             # As assembly it needs no feature, which would change the code of every other kernel.
             text = 'asm "vpexpandb $1, $0 {$2} {z}", "=v,v,^Yk"'
@@ -398,6 +401,9 @@ class _Emitter:
         typed = [self.typed(argument) for argument in arguments]
         if isinstance(function, Expr):
             name = self.invoke(kind, self.name(function), typed)
+        elif function == "fence":
+            self.lines.append("  fence seq_cst")
+            return
         elif function in _INLINE_ASSEMBLY[self.architecture]:
             text, constraints = _INLINE_ASSEMBLY[self.architecture][function]
             name = self.invoke(kind, f'asm sideeffect "{text}", "{constraints}"', typed)

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class Header(IntEnum):
-    """The start of a program. Its steps follow."""
+    """The start of a program. Its versions follow."""
 
     STEPS = 0
     """How many run, counting each turn of a loop."""
@@ -15,10 +15,19 @@ class Header(IntEnum):
     """Room for one step's. Scratch follows, unless the caller has brought it."""
     SHARED_BYTES = 4
     """Of scratch: the temporaries, which each thread's own part follows."""
-    THREAD_BYTES = 5
-    SCRATCHPAD = 6
+    SCRATCHPAD = 5
     """Which of the call's arrays is its scratch, or `SCRATCH`."""
-    WORDS = 7
+    WORDS = 6
+
+
+class Version(IntEnum):
+    """All the steps, which follow, as they are cut for a team. The smallest team's come first."""
+
+    MOST_THREADS = 0
+    LENGTH = 1
+    """In words, these included."""
+    THREAD_BYTES = 2
+    WORDS = 3
 
 
 class Step(IntEnum):
@@ -80,7 +89,7 @@ class Pool(IntEnum):
 
 
 class Member(IntEnum):
-    """One thread. Its job and its share of the tasks lie on cache lines of their own."""
+    """One thread. Its job, its share of the tasks and its sleep lie on cache lines of their own."""
 
     STATE = 0
     KERNEL = 1
@@ -89,15 +98,16 @@ class Member(IntEnum):
     THREADS = 4
     RUN = 5
     NUMBER = 6
-    ALARM = 7
-    """A lock that the thread sleeps on."""
     NEXT_TASK = 16
     STOP_TASK = 17
-    WORDS = 32
+    ASLEEP = 32
+    """Whoever clears this owes the thread its waking. It seldom changes, so reading it is quick."""
+    ALARM = 33
+    """A lock that the thread sleeps on."""
+    WORDS = 48
 
 
 class State(IntEnum):
     IDLE = 0
-    ASLEEP = 1
-    ASSIGNED = 2
-    RUNNING = 3
+    ASSIGNED = 1
+    RUNNING = 2

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from primforge.core.dtypes import POINTER, S32, S64
 from primforge.ir.expr import Expr, constant, greater, lesser, where
 from primforge.ir.kernel import Function, Variable, advance, integer
-from primforge.targets.cpu.records import SCRATCH, Header, Member, Pool, State, Step, Watch
+from primforge.targets.cpu.records import SCRATCH, Header, Member, Pool, State, Step, Version, Watch
 
 PYTHON_FUNCTIONS = (
     "Py_IncRef",
@@ -85,6 +85,11 @@ class _Runner(Function):
         with self.when(unusual):
             self.call("load_float_mode", saved)
 
+    def ask_for(self, first_member: Expr, field: int, threads: Expr) -> None:
+        """Lines that other cores hold then arrive together, and not one after another."""
+        with self.loop(0, threads, never_empty=True) as number:
+            self.prefetch(advance(first_member, number * Member.WORDS + field, S64), 1)
+
     def work(self, member: Expr, after_run: Callable[[Expr], None]) -> None:
         """Run tasks until no share has any left."""
         kernel, arguments, scratch = (
@@ -95,11 +100,19 @@ class _Runner(Function):
             self.get(member, field) for field in (Member.THREADS, Member.RUN, Member.NUMBER)
         )
         with self.loop(0, threads, never_empty=True) as turn:
+            with self.when(turn == 1):
+                self.ask_for(
+                    advance(member, -Member.WORDS * number, S64), Member.NEXT_TASK, threads
+                )
             distance = where(number + turn < threads, turn, turn - threads)
             share = self.let(advance(member, distance * Member.WORDS, S64))
-            with self.repeat() as claiming:
-                first = self.atomic("add", advance(share, Member.NEXT_TASK, S64), run)
-                stop = self.get(share, Member.STOP_TASK)
+            next_task, stop = (
+                advance(share, Member.NEXT_TASK, S64),
+                self.get(share, Member.STOP_TASK),
+            )
+            # Many cores can read a line at once, but must take turns to change it.
+            with self.when(self.atomic("load", next_task) < stop), self.repeat() as claiming:
+                first = self.atomic("add", next_task, run)
                 with self.when(first < stop):
                     self.call(kernel, arguments, first, lesser(first + run, stop), scratch)
                     after_run(run)
@@ -111,6 +124,24 @@ class _Runner(Function):
         with self.when(found == State.ASSIGNED):
             self.work(member, lambda _: None)
             self.atomic("store", member, State.IDLE)
+
+    def sleep(self, member: Expr) -> None:
+        """Each side writes its own word and then reads the other's, so one of them sees both."""
+        asleep, waits = advance(member, Member.ASLEEP, S64), self.variable(1)
+        self.atomic("exchange", asleep, 1)
+        with self.when(self.atomic("add", member, 0) == State.ASSIGNED):
+            waits.set(1 - self.atomic("exchange", asleep, 0))
+        with self.when(waits.get() != 0):
+            alarm = self.get(member, Member.ALARM).cast(POINTER)
+            self.call_for(S32, "PyThread_acquire_lock", alarm, constant(1, S32))
+
+    def wake(self, member: Expr) -> None:
+        asleep = advance(member, Member.ASLEEP, S64)
+        with (
+            self.when(self.atomic("load", asleep) != 0),
+            self.when(self.atomic("exchange", asleep, 0) != 0),
+        ):
+            self.call("PyThread_release_lock", self.get(member, Member.ALARM).cast(POINTER))
 
 
 def _member(pool: Expr, number: Expr | int) -> Expr:
@@ -127,10 +158,7 @@ def worker(architecture: str) -> Function:
                 code.accept(member)
                 spins.set(0)
             with code.otherwise(), code.when(code.spin(spins) > _SPINS_BEFORE_SLEEP):
-                found = code.atomic("compare_exchange", member, State.IDLE, State.ASLEEP)
-                with code.when(found == State.IDLE):
-                    alarm = code.get(member, Member.ALARM).cast(POINTER)
-                    code.call_for(S32, "PyThread_acquire_lock", alarm, constant(1, S32))
+                code.sleep(member)
                 spins.set(0)
             forever.condition = integer(0) == 0
     return code
@@ -217,6 +245,7 @@ class _Launcher(_Runner):
         with self.when(wanted > 1), self.when(self.atomic("exchange", taken, 1) == 0):
             owns.set(1)
             threads.set(self.recruit(wanted))
+        self.version = self.version_for(threads.get())
         yield threads.get()
         with self.when(owns.get() != 0):
             self.dismiss()
@@ -237,6 +266,7 @@ class _Launcher(_Runner):
         with self.when(alarm.cast(S64) != 0):
             self.call_for(S32, "PyThread_acquire_lock", alarm, constant(1, S32))
             self.set(member, Member.STATE, State.IDLE)
+            self.set(member, Member.ASLEEP, 0)
             self.set(member, Member.ALARM, alarm)
             entry = self.get(self.pool, Pool.WORKER).cast(POINTER)
             with self.when(self.call_for(S32, "PyThread_start_new_thread", entry, member) != -1):
@@ -248,7 +278,7 @@ class _Launcher(_Runner):
     def block(self, threads: Expr) -> Iterator[Expr]:
         """The call's own memory: a step's arguments, and then scratch."""
         spare = advance(self.pool, Pool.SPARE_SCRATCH, S64)
-        each = self.get(self.program, Header.THREAD_BYTES)
+        each = self.get(self.version, Version.THREAD_BYTES)
         size = self.get(self.program, Header.SHARED_BYTES) + threads * each
         size = where(self.scratchpad == SCRATCH, size, 0) + 2 * _PAGE
         size += self.get(self.program, Header.ARGUMENT_BYTES)
@@ -273,8 +303,17 @@ class _Launcher(_Runner):
             self.call("PyErr_SetString", *(self.get(self.pool, at).cast(POINTER) for at in fields))
             self.failed.set(1)
 
+    def version_for(self, threads: Expr) -> Expr:
+        following = self.variable(advance(self.program, Header.WORDS, S64))
+        with self.repeat() as seeking:
+            version = following.get()
+            seeking.condition = self.get(version, Version.MOST_THREADS) < threads
+            length = where(seeking.condition, self.get(version, Version.LENGTH), 0)
+            following.set(advance(version, length, S64))
+        return following.get()
+
     def steps(self, threads: Expr, arguments: Expr) -> None:
-        cursor = self.variable(advance(self.program, Header.WORDS, S64))
+        cursor = self.variable(advance(self.version, Version.WORDS, S64))
         own, turn = self.own, self.variable(0)
         with self.loop(0, self.get(self.program, Header.STEPS)), self.when(self.failed.get() == 0):
             step = cursor.get()
@@ -317,7 +356,7 @@ class _Launcher(_Runner):
         return advance(entries, stop, S64)
 
     def run_together(self, step: Expr, team: Expr, arguments: Expr, own: Expr) -> None:
-        tasks, each = self.get(step, Step.TASKS), self.get(self.program, Header.THREAD_BYTES)
+        tasks, each = self.get(step, Step.TASKS), self.get(self.version, Version.THREAD_BYTES)
         run = lesser(
             greater(tasks // (team * _RUNS_PER_SHARE), 1), self.get(step, Step.LONGEST_RUN)
         )
@@ -332,11 +371,11 @@ class _Launcher(_Runner):
             self.set(member, Member.THREADS, team)
             self.set(member, Member.RUN, run)
             self.set(member, Member.NUMBER, number)
-            with (
-                self.when(number > 0),
-                self.when(self.atomic("exchange", member, State.ASSIGNED) == State.ASLEEP),
-            ):
-                self.call("PyThread_release_lock", self.get(member, Member.ALARM).cast(POINTER))
+            with self.when(number > 0):
+                self.atomic("store", member, State.ASSIGNED)
+        self.call("fence")
+        with self.loop(1, team) as number:
+            self.wake(_member(self.pool, number))
 
         def stop_if_interrupted(count: Expr) -> None:
             self.look_for_signals(step, count)
@@ -345,10 +384,12 @@ class _Launcher(_Runner):
                 self.atomic("store", next_task, _ABANDONED)
 
         self.work(_member(self.pool, 0), stop_if_interrupted)
+        self.ask_for(_member(self.pool, 0), Member.STATE, team)
         with self.loop(1, team) as number:
             member, spins = _member(self.pool, number), self.variable(0)
-            found = self.atomic("compare_exchange", member, State.ASSIGNED, State.IDLE)
-            with self.when(found == State.RUNNING), self.repeat() as waiting:
+            with self.when(self.atomic("load", member) == State.ASSIGNED):
+                self.atomic("compare_exchange", member, State.ASSIGNED, State.IDLE)
+            with self.when(self.atomic("load", member) == State.RUNNING), self.repeat() as waiting:
                 with self.when(self.spin(spins) & _SPINS_BETWEEN_POLLS - 1 == 0):
                     self.unchecked.set(_NANOSECONDS_BETWEEN_SIGNAL_CHECKS + 1)
                     stop_if_interrupted(integer(0))

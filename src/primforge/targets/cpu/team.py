@@ -49,6 +49,7 @@ def _forget_workers() -> None:
         pool[[Pool.STARTED, Pool.TAKEN]] = 0
         # If a signal handler forked, a call is still under way, and must not wait for its workers.
         pool[Pool.WORDS + Member.STATE :: Member.WORDS] = State.IDLE
+        pool[Pool.WORDS + Member.ASLEEP :: Member.WORDS] = 0
         pool[Pool.FORKS] += 1
         pool[Pool.MAIN_THREAD] = threading.get_ident()
 
