@@ -133,11 +133,12 @@ def kernels_in_the_source():
     folder = Path(schedule.__file__).parent / ("cpu" if ON_CPU else "gpu")
     text = "".join(path.read_text() for path in folder.glob("*.py"))
     names = re.findall(r'(?:Launch|_launch)\(\s*"(\w+)"(?: if [\w.]+ else "(\w+)")?', text)
-    # One is not ours, and tests/test_matrix_unit.py guards the other.
+    # One is not ours, and tests/test_matrix_unit.py guards the others.
     return {name for pair in names for name in pair} - {
         "",
         "library_product",
         "matrix_unit_product",
+        "matrix_unit_windows",
     }
 
 

@@ -13,7 +13,7 @@ from tests.support.layers import LAYERS, NUMBERS, Layer, Numbers
 from tests.support.matrix_unit import CONFIGURATION, NAME, WITHOUT
 
 needs_the_rest_of_the_row = pytest.mark.skipif(
-    WITHOUT not in INSTRUCTION_SETS, reason="only the matrix unit is emulated"
+    not {NAME, WITHOUT} & set(INSTRUCTION_SETS), reason="only the matrix unit is emulated"
 )
 
 
@@ -45,6 +45,9 @@ CALLS = {
     "ragged runs from planes": LAYERS["line"].call(
         ("plain", "plain"), "fixed", NUMBERS["bf16"], fill="special"
     ),
+    "strides, and a zero point that no byte holds": Layer((1, 64, 11, 9), 48, 3, 2, 1).call(
+        numbers=Numbers("s8", "s8", "s32"), src_zero_point=-500
+    ),
     "chunks of taps": LAYERS["deep"].call(numbers=NUMBERS["u8"]),
 }
 
@@ -60,18 +63,19 @@ def test_results_are_right_and_stay_in_bounds(name):
 @pytest.mark.parametrize(
     ("ceiling", "is_permitted", "chosen"),
     [
-        ("DEFAULT", True, WITHOUT),
+        ("DEFAULT", True, NAME),
+        ("DEFAULT", False, WITHOUT),
         ("AVX10_2", True, WITHOUT),
         ("AVX10_1_512_AMX", True, NAME),
         (NAME, True, NAME),
         (NAME, False, WITHOUT),
     ],
 )
-def test_the_row_must_be_asked_for_and_permitted(ceiling, is_permitted, chosen):
+def test_the_row_must_be_allowed_and_permitted(ceiling, is_permitted, chosen):
     rows = [row for row in instruction_sets.INSTRUCTION_SETS if row.architecture == "x86_64"]
     with (
         mock.patch.object(instruction_sets, "_rows_of_this_processor", return_value=rows),
         mock.patch.object(system, "permits_tiles", return_value=is_permitted) as asked,
     ):
         assert instruction_sets.choose(ceiling).name == chosen
-    assert asked.called == ("AMX" in ceiling), "asking changes the process"
+    assert asked.called == (ceiling != "AVX10_2"), "asking changes the process"

@@ -133,20 +133,21 @@ def test_the_tile_stays_in_registers(row, product):
 @pytest.mark.parametrize("types", [(U8, S8), (S8, S8), (U8, U8), (BF16, BF16), (F32, S4)], ids=str)
 def test_narrow_types_use_the_rows_instructions(row, types, rows):
     launch = launch_of(row, rows, 512, 768, "packed", *types)
-    loops = innermost_loops(
-        compiler.assembly([launch.generate(launch.recipe, row.capabilities)], row)
-    )
+    assembly = compiler.assembly([launch.generate(launch.recipe, row.capabilities)], row)
+    loops = innermost_loops(assembly)
     offered = [
         each for each in row.capabilities.dot_products if each.left.is_float == types[1].is_float
     ]
     dot = launch.recipe.dot
     assert (dot is not None) == (bool(offered) and types[1] is not S4)
     if dot is not None and dot.on_matrix_unit and rows > 1:
-        hot = max(loops, key=lambda loop: sum(dot.on_matrix_unit in line for line in loop))
-        # The sums come last in this syntax, after the right side and the left.
-        used = re.findall(rf"{dot.on_matrix_unit}\s+%tmm(.), %tmm(.), %tmm(.)", "\n".join(hot))
+        # A whole tile's step is one straight run. In this syntax the sums come last.
+        runs = re.split(r"^\.?LBB\w+:|^\tj", assembly, flags=re.MULTILINE)
+        hot = max(runs, key=lambda run: run.count(dot.on_matrix_unit))
+        used = re.findall(rf"{dot.on_matrix_unit}\s+%tmm(.), %tmm(.), %tmm(.)", hot)
         assert sorted(map("".join, used)) == ["640", "652", "741", "753"]
-        assert not [line for line in hot if VECTOR_REGISTER.search(line)]
+        assert hot.count("tileloadd") == 4
+        assert not VECTOR_REGISTER.search(hot)
     elif dot is not None:
         assert launch.implementation == "packed_product"
         hot = max(loops, key=lambda loop: sum(dot.instruction in line for line in loop))

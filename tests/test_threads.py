@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,8 +19,9 @@ from primforge.api import dispatch
 from primforge.core import settings, system
 from primforge.core.dtypes import S64
 from primforge.ir.expr import constant
-from primforge.targets.cpu import interruption, program
-from tests.support.compare import assert_same, sample, threads
+from primforge.targets.cpu import instruction_sets, interruption, program
+from tests.support.compare import Call, Operand, assert_same, check, sample, threads
+from tests.support.layers import Layer
 from tests.support.processes import PATIENCE_SECONDS, run_python
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc and affinity")
@@ -185,6 +187,38 @@ def test_the_bits_are_the_same_with_more_threads_than_cores_or_tasks(name):
         with threads(count):
             results.add(SPLIT_WORK[name](src).tobytes())
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("name", ["product", "dense", "depthwise", "winograd"])
+def test_each_size_of_team_has_its_own_cut_and_the_same_bits(name, monkeypatch):
+    row = instruction_sets.choose()
+    many = replace(row, capabilities=replace(row.capabilities, cores=16))
+    monkeypatch.setattr(instruction_sets, "choose", lambda: many)
+    programs, assemble = [], program.assemble
+
+    def note(schedule, *rest):
+        programs.append(
+            [{launch.for_team(each).tasks for each in (2, 8, 16)} for launch in schedule.launches]
+        )
+        return assemble(schedule, *rest)
+
+    monkeypatch.setattr(program, "assemble", note)
+    if name == "product":
+        arguments = {
+            "src": Operand((200, 90), fill="normal"),
+            "weights": Operand((90, 600), fill="normal"),
+        }
+        call = Call("matmul", arguments)
+    else:
+        groups, algorithm = (
+            64 if name == "depthwise" else 1,
+            "auto" if name == "winograd" else "direct",
+        )
+        call = Layer((1, 64, 40, 40), 64, 3, padding=1, groups=groups, algorithm=algorithm).call(
+            fill="normal"
+        )
+    check(call, (16, 1, 2, 5))
+    assert len(programs[-1][-1]) > 1
 
 
 def test_threads_that_meet_at_the_same_new_kernels_are_all_right(restless):

@@ -26,6 +26,9 @@ ENGINE = os.environ.get("PRIMFORGE_TEST_ENGINE", "cpu")
 INSTRUCTION_SETS = [row.name for row in instruction_sets.supported()][
     : None if ENGINE == "cpu" else 1
 ]
+if INSTRUCTION_SETS[:2] == ["AVX512_CORE_AMX", "AVX512_CORE_BF16"]:
+    # Most problems are too small for the matrix unit, and would get the same kernels twice.
+    del INSTRUCTION_SETS[1]
 
 # Between a source's elements lie NaNs, which spoil any sum that they reach. An unwritten result
 # must not pass for a NaN or for 0, so it starts as a large number instead.

@@ -110,4 +110,4 @@ class _Emulated(Configuration):
 
 
 CONFIGURATION = Configuration(NAME) if NAME in INSTRUCTION_SETS else _Emulated(WITHOUT)
-"""The processor's own unit, if PRIMFORGE_MAX_CPU_ISA asks for one that it has."""
+"""The processor's own unit, if it has one."""

@@ -41,6 +41,8 @@ class Capabilities:
     looks_up: int = 0
     """How many f32 the table of a `look_up` has."""
     expands_bytes: bool = False
+    reads_pages_in_turns: bool = False
+    """A core reads main memory faster from several pages at once than from one."""
     streaming_bytes: int = 0
     """If not 0, the narrower vector with which memory is best streamed."""
     level1_bytes: int = 32 << 10

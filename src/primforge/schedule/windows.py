@@ -35,12 +35,14 @@ class Sizes(NamedTuple):
         return self.batch * math.prod(self.result)
 
 
-def most_taps(stage: WindowProduct) -> list[int]:
+def most_taps(stage: WindowProduct, *, with_padding: bool = False) -> list[int]:
     """Along each axis, how many taps of one window can meet the source."""
     sizes, found = Sizes.of(stage), []
     for window, size, taps in zip(stage.windows, sizes.source, sizes.taps, strict=True):
         common = math.gcd(window.dilation, window.spacing)
-        found.append(min(-(-taps * common // window.spacing), -(-size * common // window.dilation)))
+        on_the_grid = -(-taps * common // window.spacing)
+        within = -(-size * common // window.dilation)
+        found.append(on_the_grid if with_padding else min(on_the_grid, within))
     return found
 
 

@@ -22,6 +22,7 @@ from primforge.schedule.cpu.expanding_product import expanding_product
 from primforge.schedule.cpu.gradient_views import as_sum_over_pixels
 from primforge.schedule.cpu.grouped_product import grouped_product
 from primforge.schedule.cpu.loops import with_packed_sides
+from primforge.schedule.cpu.matrix_convolutions import matrix_unit_windows
 from primforge.schedule.cpu.small_product import small_product
 from primforge.schedule.cpu.sparse_product import packed_right, sparse_product
 from primforge.schedule.cpu.tallies import tallied
@@ -98,7 +99,7 @@ class _Chooser:
         """For another kernel to enclose. Several may be tried, so it keeps no account."""
         answers = (each(product, self.cpu) for each in _TUNED_PRODUCTS if not self.general_only)
         found = next((each for each in answers if isinstance(each, Launch)), None)
-        return found or contractions.general_product(product, self.cpu)
+        return (found or contractions.general_product(product, self.cpu))._replace(smaller_teams=())
 
     def contraction(self, stage: Contraction) -> None:
         columns, depth = stage.shape[-2:]
@@ -131,9 +132,14 @@ class _Chooser:
             self.stage(joined)
 
     def windows(self, stage: WindowProduct) -> None:
-        answer = _SWITCHED_OFF if self.general_only else winograd(stage, self.cpu, self.schedule)
-        if isinstance(answer, Declined):
-            self.schedule.account.append(f"  passed over winograd: {answer.reason}")
+        for candidate in (winograd, matrix_unit_windows):
+            answer = (
+                _SWITCHED_OFF if self.general_only else candidate(stage, self.cpu, self.schedule)
+            )
+            if not isinstance(answer, Declined):
+                break
+            self.schedule.account.append(f"  passed over {candidate.__name__}: {answer.reason}")
+        else:
             answer = general_windows(stage, self.cpu, self.schedule)
         packing, launch = answer
         for each in packing:

@@ -6,24 +6,31 @@ the layouts alone.
 
 from __future__ import annotations
 
-import itertools
-import math
-from typing import NamedTuple
+import functools
 
-from primforge.core.dtypes import INDEX
 from primforge.core.layout import Dimension
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr
 from primforge.ir.launch import Declined, Launch
 from primforge.ir.stage import operand_names
-from primforge.schedule.blocks import ceiling, even_block, round_up
-from primforge.schedule.cpu import integer_runs, matrix_product, matrix_unit, outer_product, sweeps
+from primforge.schedule.blocks import ceiling
+from primforge.schedule.cpu import (
+    integer_runs,
+    matrix_product,
+    matrix_unit,
+    outer_product,
+    product_blocks,
+    sweeps,
+)
 from primforge.schedule.cpu.costs import product_nanoseconds, vector_widths
 from primforge.schedule.cpu.narrowing import narrowed
 from primforge.schedule.cpu.panels import Panels, panels_of, tile_height, tile_vectors
+from primforge.schedule.cpu.prefetching import in_rows
+from primforge.schedule.cpu.product_blocks import fits_first_cache, right_bytes
+from primforge.schedule.cpu.teams import smaller_teams
 from primforge.schedule.cpu.vectors import CACHE_LINE
 from primforge.schedule.cpu.workspace import OuterRecipe, Source
-from primforge.schedule.patterns import Pattern, describe_product, grid
+from primforge.schedule.patterns import Pattern, describe_product
 from primforge.schedule.problem import weigh
 from primforge.schedule.product import SHORTEST_RUN, Product
 
@@ -32,8 +39,8 @@ _TALLEST_DECODING = 4
 _MOST_ROWS_TO_DECODE_FOR = 16
 _STREAMING_DISTANCE = 8192
 """How many bytes a lone strip fetches ahead of itself."""
-_STAGING_DISTANCE = 4096
-"""Likewise for the staging of rows."""
+_CROWDING_STRIDE = 2048
+"""Short rows that lie so far apart share half of the first cache's sets, or fewer."""
 _IN_PANELS = ("packed", "decoded", "staged from panels")
 _SHORT_EPILOGUE = 8
 _FEW_ROWS = 3
@@ -75,70 +82,6 @@ def _staging(
     if across and extent >= sweeps.transpose_height(across):
         return "staged by transposing"
     return "staged"
-
-
-class _Blocks(NamedTuple):
-    chunk: int
-    """Of the depth."""
-    block: int
-    """Columns whose chunk stays in the second cache."""
-    group: int
-    """Columns of a task."""
-    strips: int
-    """Strips of a task."""
-
-
-def _blocks(product: Product, recipe: OuterRecipe, strips: int, cpu: Capabilities) -> _Blocks:
-    rows, columns, depth = (axis.extent for axis in product.axes[-3:])
-    dtype = product.maths.total.dtype
-    size, height = (product.dot.left if product.dot else dtype).bits // 8, max(recipe.heights)
-    unit = math.lcm(recipe.vectors * cpu.lanes(dtype), 16)
-    wanted = min(4 * cpu.cores, 1 + int(product_nanoseconds(product, cpu)) // 1500)
-    wanted = ceiling(wanted, product.matrices)
-
-    by_rows = product.columns.distance(product.main_operand(product.maths.right)) == 1
-    if (
-        strips <= 2
-        and by_rows
-        and not recipe.on_matrix_unit
-        and not panels_of(product, cpu)
-        and not _fits_first_cache(product, cpu)
-    ):
-        # Used once or twice, the right side must be read as it lies: a few long rows at a time.
-        block = even_block(columns, min(2048 // rows, ceiling(columns, cpu.cores)), unit)
-        plain = recipe.left == recipe.right == "in place"
-        return _Blocks(8 if plain else 16, block, block, strips)
-
-    chunk = even_block(depth, cpu.level1_bytes // (8 * size), 16)
-    in_place = recipe.right in ("packed", "decoded", "in place")
-    if product.dot and recipe.on_matrix_unit:
-        step = matrix_unit.LINE_BYTES // size
-        chunk = even_block(depth, matrix_unit.longest_chunk(product.dot, cpu), step)
-    elif strips == 1 and recipe.right in ("packed", "decoded"):
-        chunk = depth
-    block = max(unit, cpu.level2_bytes // 4 // (min(chunk, depth) * size) // unit * unit)
-    block = min(block, round_up(512, unit))
-    group = block * (1 if recipe.left == "in place" else max(1, 512 // block))
-    # Each task stages the right side for itself, so it takes as many rows as it can keep sums for.
-    is_tall = recipe.left == "in place" and not in_place
-    per_task = even_block(strips, (1024 if is_tall else 256) // height)
-    # Cut columns first, so that no two threads read or stage the same part of the right side.
-    pieces = ceiling(wanted, ceiling(strips, per_task))
-    if ceiling(columns, group) < pieces:
-        group = even_block(columns, max(ceiling(columns, pieces), min(block, 64)), unit)
-    else:
-        group = even_block(columns, group, unit)
-    enough = wanted if in_place else min(wanted, cpu.cores)
-    per_task = min(per_task, ceiling(strips, ceiling(enough, ceiling(columns, group))))
-    return _Blocks(chunk, even_block(group, block, unit), group, per_task)
-
-
-def _fits_first_cache(product: Product, cpu: Capabilities) -> bool:
-    """Whether the right side does, gaps between its rows included."""
-    line = max(
-        product.depth.distance(product.main_operand(product.maths.right)), product.columns.extent
-    )
-    return product.maths.total.dtype.bytes_for(product.depth.extent * line) <= cpu.level1_bytes
 
 
 def _heights(rows: int, tallest: int) -> tuple[int, ...]:
@@ -231,27 +174,24 @@ def _recipe(
         unroll = SHORTEST_RUN // dot.steps if dot else max(unroll, word)
     # The strips must fetch every line between them: gaps would also mislead the hardware's
     # prefetcher, which serves a lone strip best unless that is busy decoding.
-    turn = _right_bytes(product, unroll * (dot.steps if dot else 1) * vectors * lanes)
+    turn = right_bytes(product, unroll * (dot.steps if dot else 1) * vectors * lanes)
     prefetches = ceiling(ceiling(turn, CACHE_LINE), 1 if strips == 1 else 2 if strips < 4 else 4)
     if right not in _IN_PANELS or (strips == 1 and right != "decoded"):
         prefetches = 0
     if right == "staged" and strips > 1 and _comes_from_afar(product, cpu):
-        prefetches = ceiling(_right_bytes(product, vectors * lanes), CACHE_LINE)
+        prefetches = ceiling(right_bytes(product, vectors * lanes), CACHE_LINE)
     return OuterRecipe(
         maths, patterns, heights, vectors, left,
         right, unroll, prefetches, *_epilogue(product, patterns, cpu),
         dot, word, strips == 1, _in_rows(product, patterns) if strips > 1 else (),
         left == "in place" and strips > 1 and _is_narrow(product),
+        turn_bytes=turn * (cpu.reads_pages_in_turns and strips == 1 and right == "packed"),
     )  # fmt: skip
 
 
 def _in_rows(product: Product, patterns: tuple[Pattern, ...]) -> tuple[str, ...]:
-    used, axis = _in_the_epilogue(product), len(product.batch)
-    return tuple(
-        name
-        for name, dtype, steps, _ in patterns
-        if name in used and dtype is not INDEX and steps[axis : axis + 2] == ("any", "unit")
-    )
+    axis = len(product.batch)
+    return in_rows(patterns, _in_the_epilogue(product), axis, axis + 1)
 
 
 def _is_narrow(product: Product) -> bool:
@@ -269,7 +209,7 @@ def _comes_from_afar(product: Product, cpu: Capabilities) -> bool:
     return (
         product.columns.steps[number] == 1
         and isinstance(product.depth.steps[number], int)
-        and _right_bytes(product, product.depth.extent * product.columns.extent)
+        and right_bytes(product, product.depth.extent * product.columns.extent)
         > cpu.level2_bytes // 2
     )
 
@@ -280,10 +220,12 @@ def _for_a_matrix_unit(recipe: OuterRecipe, product: Product, cpu: Capabilities)
     line = product.dot.left.bytes_for(
         product.rows.distance(product.main_operand(product.maths.left))
     )
-    # Rows so far apart share half of the first cache's sets, or fewer.
-    if left == "in place" and line % 2048 == 0 and product.columns.extent > 4 * matrix_unit.HEIGHT:
+    rows, columns, depth = (axis.extent for axis in product.axes[-3:])
+    is_cut = matrix_unit.longest_chunk(product.dot, rows, depth, cpu) < depth
+    is_reused = strips > 1 and columns > 4 * matrix_unit.WIDTH
+    if left == "in place" and line % _CROWDING_STRIDE == 0 and is_cut and is_reused:
         left = "staged"
-    turn = _right_bytes(
+    turn = right_bytes(
         product, matrix_unit.LINES * product.dot.steps * 2 * cpu.lanes(product.dot.total)
     )
     return recipe._replace(
@@ -293,43 +235,11 @@ def _for_a_matrix_unit(recipe: OuterRecipe, product: Product, cpu: Capabilities)
         if recipe.right in _IN_PANELS and strips > 1
         else 0,
         is_lone=False,
-        in_rows=(),
+        turn_bytes=0,
+        in_rows=_in_rows(product, recipe.patterns),
         fetches_left=False,
         on_matrix_unit=True,
     )
-
-
-def _right_bytes(product: Product, elements: int) -> int:
-    name = product.names[product.main_operand(product.maths.right)]
-    return product.stage.accesses[name].dtype.bytes_for(elements)
-
-
-def _scratch(
-    product: Product, recipe: OuterRecipe, blocks: _Blocks, width: int
-) -> tuple[dict[str, int], int]:
-    """The arguments that say where a `Workspace` keeps what, and its size."""
-    dtype, depth, height = product.maths.total.dtype, product.depth.extent, recipe.heights[0]
-    staged = product.dot.left if product.dot else dtype
-    chunk, rows = min(blocks.chunk, depth), blocks.strips * height
-    # A line more than a power of two keeps the rows of a tile out of each other's cache sets.
-    line = 8 * CACHE_LINE // min(staged.bits, 32)
-    partial_line, left_line = blocks.group + 16, round_up(chunk, line) + line
-    panel_depth = round_up(chunk, SHORTEST_RUN) + line // 16
-    sizes = {
-        "partial_area": dtype.bytes_for((rows if chunk < depth else height) * partial_line),
-        "column_sums": dtype.bytes_for(partial_line),
-        "row_sums": dtype.bytes_for(round_up(rows, 16)),
-        "left_area": staged.bytes_for(rows * left_line) * (recipe.left != "in place"),
-        "right_area": staged.bytes_for((blocks.block + width + 16) * panel_depth)
-        * (recipe.right not in ("packed", "decoded")),
-    }
-    return {
-        **dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False)),
-        "partial_line": partial_line,
-        "strip_line": partial_line * (chunk < depth),
-        "left_line": left_line,
-        "panel_depth": panel_depth,
-    }, sum(sizes.values())
 
 
 def _launch(
@@ -349,45 +259,38 @@ def _launch(
         instruction = product.dot.on_matrix_unit
     height, width = recipe.heights[0], recipe.vectors * cpu.lanes(product.maths.total.dtype)
     strips = ceiling(rows, height)
-    blocks = _blocks(product, recipe, strips, cpu)
-    areas, scratch_bytes = _scratch(product, recipe, blocks, width)
     step = product.columns.steps[product.main_operand(product.maths.right)]
     down = product.rows.steps[product.main_operand(product.maths.left)]
     result_bytes = product.stage.accesses[product.maths.writes[0].name].dtype.bytes_for(
         rows * columns
     )
-    arguments.update(areas.items())
+    cut_for = functools.partial(product_blocks.cut, product, recipe)
+    cut = cut_for(cpu)
+    arguments.update(cut.arguments)
     arguments.update({
-        ("block", len(product.batch) + 1): blocks.group,
-        "block": blocks.block,
-        "chunk": blocks.chunk,
         "strips": strips,
-        "strips_per_block": blocks.strips,
         "height": rows // strips,
         "taller": rows % strips,
         "run": product.decoded_run(),
         "packed_depth": step.stride // width if isinstance(step, Dimension) else 0,
-        "prefetch_pace": ceiling(_right_bytes(product, width), blocks.strips),
-        "strip_share": (1 << outer_product.SHARE_BITS) // blocks.strips,
-        "rows_ahead": ceiling(_STAGING_DISTANCE, _right_bytes(product, blocks.block)),
         "next_strip": down * (rows // strips) if isinstance(down, int) else 0,
         "has_distant_result": product.matrices * result_bytes > cpu.level2_bytes,
         "prefetch_distance": _STREAMING_DISTANCE * (strips == 1),
     })  # fmt: skip
-    batch = [axis.extent for axis in product.batch]
     return Launch(
         name,
         f"{product.matrices} x ({rows} x {depth} by {depth} x {columns}), "
         f"tiles of {height} x {width}{f' by {instruction}' if instruction else ''}, "
-        f"blocks of {min(blocks.chunk, depth)} x {blocks.block}, "
+        f"blocks of {min(arguments['chunk'], depth)} x {arguments['block']}, "
         f"left side {recipe.left}, right side {recipe.right}",
         generate,
         recipe,
         arguments,
-        grid(arguments, [*batch, ceiling(columns, blocks.group), ceiling(strips, blocks.strips)]),
+        cut.tasks,
         product_nanoseconds(product, cpu),
-        scratch_bytes,
+        cut.scratch_bytes,
         description.shares_bytes([write.name for write in product.maths.writes]),
+        smaller_teams=smaller_teams(cpu, cut_for, 1 if recipe.on_matrix_unit else 2),
     )
 
 
@@ -457,7 +360,7 @@ def direct_product(product: Product, cpu: Capabilities) -> Launch | Declined:
         return Declined("the right side must be decoded")
     if product.columns.steps[number] != 1 or not isinstance(product.depth.steps[number], int):
         return Declined("the right side's rows are not contiguous")
-    if product.rows.extent > 12 and not _fits_first_cache(product, cpu):
+    if product.rows.extent > 12 and not fits_first_cache(product, cpu):
         return Declined("the right side is large and used often, so staging it pays")
     return _launch("direct_product", product, cpu, "in place")
 

@@ -8,6 +8,7 @@ scratch, a block at a time, so no operand is ever expanded whole.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -20,6 +21,7 @@ from primforge.maths.conversions import storage_type
 from primforge.schedule.cpu import sweeps
 from primforge.schedule.cpu.narrowing import COLUMN_SUM, ROW_SUM, ones
 from primforge.schedule.cpu.panels import tile_height
+from primforge.schedule.cpu.prefetching import ask_for_several_pages, ask_for_the_epilogue
 from primforge.schedule.cpu.sweeps import Range
 from primforge.schedule.cpu.vectors import (
     CACHE_LINE,
@@ -84,9 +86,13 @@ class OuterProduct(Workspace):
         if self.sums_columns and not recipe.is_lone:
             with kernel.loop(*block[1:], self.width, never_empty=True) as column:
                 self.multiply_tile([], column, ragged, None)
-        with kernel.loop(first_strip, stop_strip, never_empty=True) as strip:
+        self.multiply_strips(first_strip, stop_strip, ragged)
+
+    def multiply_strips(self, first: Expr, stop: Expr, ragged: Expr) -> None:
+        kernel = self.kernel
+        with kernel.loop(first, stop, never_empty=True) as strip:
             top, bottom = kernel.let(self.top(strip)), kernel.let(self.top(strip + 1))
-            self.multiply_strip(Range(self.row_axis, top, bottom), strip - first_strip, ragged)
+            self.multiply_strip(Range(self.row_axis, top, bottom), strip - first, ragged)
 
     def is_last_chunk(self) -> Expr:
         return self.chunk.stop == self.kernel.argument(("extent", self.depth_axis))
@@ -102,7 +108,10 @@ class OuterProduct(Workspace):
             ):
                 if self.sums_columns and recipe.is_lone and not self.takes_ones(height):
                     self.multiply_tile([], column, ragged, None)
-                self.ask_for_the_epilogue(rows, column)
+                start_of = functools.partial(self.at, column=column, depth=ZERO)
+                ask_for_the_epilogue(
+                    self.operands, recipe.in_rows, last, rows, start_of, self.width
+                )
                 lefts = [self.left_row(top + row) for row in range(height)]
                 if recipe.right == "decoded":
                     totals = self.decode_and_multiply(lefts, top, column, number)
@@ -112,18 +121,6 @@ class OuterProduct(Workspace):
         pending = block._replace(first=ragged) if recipe.finishes_in_registers else block
         with kernel.when(last & (pending.first < pending.stop)):
             self.finish(rows, pending)
-
-    def ask_for_the_epilogue(self, rows: Range, column: Expr) -> None:
-        """What a tile will read and write arrives while it is multiplied."""
-        kernel, operands = self.kernel, self.operands
-        if not self.recipe.in_rows:
-            return
-        with (
-            kernel.when(self.is_last_chunk() & (kernel.argument("has_distant_result") != 0)),
-            kernel.loop(*rows[1:], never_empty=True, is_short=True) as row,
-        ):
-            for name in self.recipe.in_rows:
-                operands.prefetch(name, self.at(row, column, ZERO), self.width)
 
     def takes_ones(self, height: int) -> bool:
         """Whether a tile sums its columns as it goes, which spares a pass over the panel."""
@@ -168,6 +165,11 @@ class OuterProduct(Workspace):
     def prefetcher(self, column: Expr, strip: Expr | None) -> Callable[[Expr], None]:
         """Each strip fetches its share of the next block, so memory never has to hurry."""
         kernel, lines = self.kernel, self.recipe.prefetches
+        if self.recipe.turn_bytes and strip is not None:
+            panel = kernel.let(self.packed_panel(column))
+            return lambda step: ask_for_several_pages(
+                kernel, advance(panel, self.packed_bytes(step * self.width)), self.recipe.turn_bytes
+            )
         if not lines or strip is None:
             return lambda _: None
         if self.recipe.right == "staged":

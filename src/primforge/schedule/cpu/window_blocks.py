@@ -168,6 +168,7 @@ class Blocks:
         self._place(STAGED, [*outer, inner, channels])
         with kernel.when((inner.first < inner.stop) & (first < stop)):
             for line in self._lines(outer):
+                self.place_line(line, channels.first)
                 if sweep.channels:
                     self._stage_few(sweep, line, inner, steps)
                     continue
@@ -178,6 +179,9 @@ class Blocks:
                         kernel.store(address, constant(0, U32))
                 for position, span, known in self._sweep(sweep, [left], line, inner, channels):
                     operands.store(STAGED, position, self._staged(position, span, known), span)
+
+    def place_line(self, line: Position, channel: Expr) -> None:
+        """Before a line is staged, for a plane whose lines do not lie at even steps."""
 
     def _staged(self, position: Position, span: Span, known: Known) -> Expr:
         (value,) = self.operands.evaluate([self.maths.left], position, span, known)

@@ -52,6 +52,9 @@ def has_plain_channels(stage: WindowProduct) -> bool:
 
 
 class Planes:
+    fills_registers = False
+    """Whether narrow channels are staged a whole register at a time."""
+
     def __init__(
         self,
         stage: WindowProduct,
@@ -121,6 +124,17 @@ class Planes:
             )
         ]
 
+    def staged_strides(self, block: Block, line: int) -> tuple[dict[Hashable, int], int]:
+        """The arguments for the staged plane, if a pixel has `line` elements, and its size."""
+        return _strides(STAGED, (0, *self.axes.source), (block.images, *self.reach(block)), line)
+
+    def account(self, block: Block, recipe: BlockRecipe) -> str:
+        return (
+            f"blocks of {(block.images, *block.spatial)} pixels x {block.columns}, "
+            f"source {'staged' if self.is_staged else 'in place'}, "
+            f"result {'from a plane of sums' if recipe.finishing else 'written directly'}"
+        )
+
     def tasks(self, block: Block, columns: int) -> list[int]:
         """The grid, if a group has so many columns."""
         spatial = map(ceiling, self.sizes.result, block.spatial)
@@ -188,7 +202,9 @@ class Planes:
         widths = vector_widths(cpu, self.values, epilogue, axes.column)
         staging = finishing = None
         if self.is_staged:
-            count = min(lanes, max(4, power_of_two(stage.shape[axes.channel])))
+            is_wide = self.fills_registers and has_plain_channels(stage) and stage.groups == 1
+            most = cpu.lanes(self.staged_type) if is_wide else lanes
+            count = min(most, max(4, power_of_two(stage.shape[axes.channel])))
             staging = self._few_channels(read) if self.has_few_channels else None
             staging = staging or self._sweep(read, axes.source[-1], axes.channel, count)
         if self.lies_across:
@@ -227,24 +243,32 @@ class Planes:
             strict=True,
         )
         arguments |= {("block", axis): extent for axis, extent in extents}
-
-        def strides(name: str, spatial: range, extents: Sequence[int], line: int) -> int:
-            for axis, extent in reversed([(0, block.images), *zip(spatial, extents, strict=True)]):
-                arguments[name, axis], line = line, line * extent
-            return line
-
-        strides("pixels", axes.result, self.sizes.result, 1)
+        result = 0, *axes.result
+        arguments |= _strides("pixels", result, (block.images, *self.sizes.result), 1)[0]
         if self.is_staged:
-            count = strides(STAGED, axes.source, self.reach(block), staged_line)
+            strides, count = self.staged_strides(block, staged_line)
+            arguments |= strides
             sizes[STAGED] = self.staged_type.bytes_for(count + _FEW_CHANNELS * _FEW_LANES)
         if not self.flat:
             # A line more than a power of two keeps a transpose out of a single cache set.
-            count = strides(SUMS, axes.result, block.spatial, block.columns + 16)
+            strides, count = _strides(
+                SUMS, result, (block.images, *block.spatial), block.columns + 16
+            )
+            arguments |= strides
             sizes[SUMS] = self.stage.maths.total.dtype.bytes_for(count)
         end = CACHE_LINE  # A transpose may read a little before its plane.
         for name, size in sizes.items():
             arguments[name], end = end, end + round_up(size, CACHE_LINE) + CACHE_LINE
         return grid(arguments, self.tasks(block, columns)), end
+
+
+def _strides(
+    name: str, axes: Sequence[int], extents: Sequence[int], line: int
+) -> tuple[dict[Hashable, int], int]:
+    strides: dict[Hashable, int] = {}
+    for axis, extent in reversed(list(zip(axes, extents, strict=True))):
+        strides[name, axis], line = line, line * extent
+    return strides, line
 
 
 def _is_one_access(pattern: Pattern, axis: int, lanes: int) -> bool:

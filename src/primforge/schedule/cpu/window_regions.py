@@ -93,6 +93,15 @@ def regions(blocks: Blocks, outer: Sequence[Zone] = ()) -> Iterator[Sequence[Zon
         yield from regions(blocks, [*outer, zone])
 
 
+def phases(blocks: Blocks, outer: Sequence[Zone] = ()) -> Iterator[Sequence[Zone]]:
+    """As `regions`, for a source that has its padding."""
+    if len(outer) == blocks.layout.rank:
+        yield outer
+        return
+    for zone in _phases(blocks, len(outer)):
+        yield from phases(blocks, [*outer, Zone(*map(blocks.kernel.let, zone))])
+
+
 class Line(NamedTuple):
     """Pixels at even steps. Each pair is an offset into the source, and a pixel's index."""
 
@@ -101,8 +110,8 @@ class Line(NamedTuple):
     steps: Sequence[Expr]
 
 
-def lines_of(blocks: Blocks, region: Sequence[Zone]) -> Iterator[Line]:
-    """Along the last axis."""
+def lines_of(blocks: Blocks, region: Sequence[Zone], slots: Sequence[Expr] = ()) -> Iterator[Line]:
+    """Along the last axis. With the `slots` between neighbours, offsets count those from 0."""
     argument, images = blocks.argument, blocks.images
     index, (per_image, *per_axis) = blocks.index_steps()
     step = blocks.stride(blocks.source, 0)
@@ -113,6 +122,9 @@ def lines_of(blocks: Blocks, region: Sequence[Zone]) -> Iterator[Line]:
         steps = step * argument(("stride", number)), per_result * argument(("spacing", number))
         axes.append((zone.results, steps))
         starts = [starts[0] + zone.source * step, starts[1] + zone.result * per_result]
+    if slots:
+        axes = [(count, (each, steps[1])) for (count, steps), each in zip(axes, slots, strict=True)]
+        starts[0] = ZERO
     with contextlib.ExitStack() as loops:
         for length, steps in axes[:-1]:
             at = loops.enter_context(blocks.kernel.loop(0, length, never_empty=True))
@@ -120,11 +132,11 @@ def lines_of(blocks: Blocks, region: Sequence[Zone]) -> Iterator[Line]:
         yield Line(axes[-1][0], starts, axes[-1][1])
 
 
-def list_pixels(blocks: Blocks, region: Sequence[Zone]) -> Expr:
+def list_pixels(blocks: Blocks, region: Sequence[Zone], slots: Sequence[Expr] = ()) -> Expr:
     """Fill the tables "offsets", into the source, and "indices". The result is their length."""
     kernel, lanes = blocks.kernel, blocks.cpu.lanes(S64)
     size = kernel.variable(0)
-    for length, starts, steps in lines_of(blocks, region):
+    for length, starts, steps in lines_of(blocks, region, slots):
         listed = size.get()
         with kernel.loop(0, length, lanes, never_empty=True, is_short=True) as at:
             for name, start, step in zip(("offsets", "indices"), starts, steps, strict=True):

@@ -19,6 +19,7 @@ from primforge.ir.kernel import Kernel, Variable, advance, integer, opaque
 from primforge.ir.stage import ReduceKind, reduced
 from primforge.schedule.cpu.narrowing import COLUMN_SUM, ROW_SUM
 from primforge.schedule.cpu.operands import SINGLE
+from primforge.schedule.cpu.prefetching import ask_for_the_epilogue
 from primforge.schedule.cpu.sweeps import Range
 from primforge.schedule.cpu.vectors import ZERO, Span, spans
 from primforge.schedule.cpu.window_blocks import BlockRecipe, Blocks
@@ -61,6 +62,10 @@ class WindowRecipe(NamedTuple):
     """Each strip asks for the next: pixels that are read in turns mislead the hardware."""
     in_rows: tuple[str, ...] = ()
     """The epilogue's tensors that a tile asks for before it is multiplied, if they are large."""
+    pads: bool = False
+    """The staged plane has the padding too."""
+    padding: Expr | None = None
+    """What stands for a real zero there, if 0 does not."""
 
 
 class Strip(NamedTuple):
@@ -92,6 +97,10 @@ class Strips(Blocks):
         """Stage what the task needs. The result is the channel that offsets count from."""
         raise NotImplementedError
 
+    def source_start(self, channel: Expr) -> Expr:
+        """The address that offsets count from."""
+        return self.operands.address(self.source, self.at({self.axes.channel: channel}))
+
     def chunks(self) -> Iterator[Range]:
         """Of the depth, counted over all taps."""
         yield Range(0, ZERO, ZERO)
@@ -113,8 +122,7 @@ class Strips(Blocks):
     def generate(self) -> Kernel:
         kernel, argument = self.kernel, self.argument
         with self.task():
-            corner = self.at({self.axes.channel: self.prepare_task()})
-            self.start = kernel.let(self.operands.address(self.source, corner))
+            self.start = kernel.let(self.source_start(self.prepare_task()))
             with kernel.loop(*self.columns[1:], argument("block"), never_empty=True) as column:
                 edge = kernel.let(lesser(column + argument("block"), self.columns.stop))
                 self.block = Range(self.axes.column, column, edge)
@@ -257,20 +265,15 @@ class Strips(Blocks):
 
     def pass_over_block(self, strip: Strip, multiply: Callable[[Expr], list[list[Expr]]]) -> None:
         with self.kernel.loop(*self.block[1:], self.width, never_empty=True) as column:
-            self.ask_for_the_epilogue(strip, column)
+            ask_for_the_epilogue(
+                self.operands,
+                self.recipe.in_rows,
+                self.is_last_chunk(),
+                Range(0, ZERO, strip.rows),
+                lambda row: self.pixel(strip.index_of(row), column),
+                self.width,
+            )
             self.deliver(self.completed(multiply(column), column), strip, column)
-
-    def ask_for_the_epilogue(self, strip: Strip, column: Expr) -> None:
-        kernel, operands = self.kernel, self.operands
-        if not self.recipe.in_rows:
-            return
-        with (
-            kernel.when(self.is_last_chunk() & (self.argument("has_distant_result") != 0)),
-            kernel.loop(0, strip.rows, never_empty=True, is_short=True) as row,
-        ):
-            position = self.pixel(strip.index_of(row), column)
-            for name in self.recipe.in_rows:
-                operands.prefetch(name, position, self.width)
 
     def deliver(self, totals: list[list[Expr]], strip: Strip, column: Expr) -> None:
         """Add the earlier chunks' sums, then write the result or keep the sums for later."""

@@ -10,22 +10,23 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from primforge.core.dtypes import E8M0, F32, POINTER, S64
 from primforge.ir.capabilities import Capabilities
 from primforge.ir.expr import Expr, constant, lesser, multiply_add, where
 from primforge.ir.kernel import Kernel, Variable, advance, broadcast, opaque
-from primforge.ir.launch import Declined, Launch, Schedule
+from primforge.ir.launch import Address, Cut, Declined, Launch, Schedule
 from primforge.ir.stage import Fold, WindowProduct
 from primforge.schedule.blocks import ceiling, even_block, round_up
 from primforge.schedule.cpu.convolutions import nanoseconds, narrowed
 from primforge.schedule.cpu.panels import tile_height
+from primforge.schedule.cpu.teams import smaller_teams
 from primforge.schedule.cpu.vectors import CACHE_LINE, ZERO, spans
 from primforge.schedule.cpu.window_blocks import BlockRecipe, Blocks
 from primforge.schedule.cpu.window_planes import Block, Planes, has_plain_channels
-from primforge.schedule.cpu.window_weights import tiling_of, weights_in_panels
+from primforge.schedule.cpu.window_weights import Tiling, tiling_of, weights_in_panels
 from primforge.schedule.multiply import Tile
 from primforge.schedule.windows import Sizes, stored
 
@@ -328,9 +329,9 @@ def _declined(stage: WindowProduct, cpu: Capabilities) -> Declined | None:
     return None
 
 
-def _block(planes: Planes, width: int) -> Block:
+def _block(planes: Planes, width: int, cores: int) -> Block:
     """Each block transforms the weights again, and each part of the columns the source."""
-    sizes, cores = planes.sizes, planes.cpu.cores
+    sizes = planes.sizes
     block = planes.block(_MOST_TILES * _RESULTS**2, round_up(sizes.columns, width), _RESULTS)
     if not planes.flat:
         block = block._replace(columns=even_block(sizes.columns, 256, width))
@@ -342,6 +343,29 @@ def _block(planes: Planes, width: int) -> Block:
         else:
             break
     return block
+
+
+def _cut(planes: Planes, tiling: Tiling, cpu: Capabilities) -> tuple[Block, Cut]:
+    sizes, width = planes.sizes, tiling.width
+    block = _block(planes, width, cpu.cores)
+    tiles = block.pixels // _RESULTS**2
+    # An odd number of lines apart, the points fall in different sets of the cache.
+    points: dict[Hashable, int] = {
+        "source_point": tiles * _CHUNK + 16,
+        "product_point": round_up(tiles * width, 32) + 16,
+    }
+    counts = {
+        "zeros": round_up(sizes.depth, tiling.lanes),
+        "source": ceiling(sizes.depth, _CHUNK) * _POINTS**2 * points["source_point"],
+        "weights": _POINTS * (_CHUNK + 4) * width,
+        "products": _POINTS**2 * points["product_point"],
+        "sums": _RESULTS**2 * width,
+    }
+    arguments: dict[Hashable, Address | float] = {**points}
+    areas = {name: F32.bytes_for(count) for name, count in counts.items()}
+    return block, Cut(
+        arguments, *planes.lay_out(arguments, block, sizes.columns, counts["zeros"], areas)
+    )
 
 
 def winograd(
@@ -360,32 +384,15 @@ def winograd(
     assert not planes.has_few_channels, "those are staged without room for a whole vector"
     blocks, description = planes.describe(sizes.columns * several, sizes.depth * several)
     recipe = WinogradRecipe(blocks, tile_height(tiling.vectors, cpu), tiling.vectors)
-    block, width = _block(planes, tiling.width), tiling.width
-    tiles = block.pixels // _RESULTS**2
-    # An odd number of lines apart, the points fall in different sets of the cache.
-    points = {
-        "source_point": tiles * _CHUNK + 16,
-        "product_point": round_up(tiles * width, 32) + 16,
-    }
-    counts = {
-        "zeros": round_up(sizes.depth, tiling.lanes),
-        "source": ceiling(sizes.depth, _CHUNK) * _POINTS**2 * points["source_point"],
-        "weights": _POINTS * (_CHUNK + 4) * width,
-        "products": _POINTS**2 * points["product_point"],
-        "sums": _RESULTS**2 * width,
-    }
-    arguments, areas = (
-        description.arguments,
-        {name: F32.bytes_for(count) for name, count in counts.items()},
-    )
-    tasks, scratch_bytes = planes.lay_out(arguments, block, sizes.columns, counts["zeros"], areas)
-    arguments |= weights | points
+    block, cut = _cut(planes, tiling, cpu)
+    arguments = {**description.arguments, **weights, **cut.arguments}
     detail = (
-        f"F(4 x 4, 3 x 3), blocks of {tiles} tiles x {block.columns}, "
+        f"F(4 x 4, 3 x 3), blocks of {block.pixels // _RESULTS**2} tiles x {block.columns}, "
         f"source {'staged' if is_staged else 'in place'}"
     )
     return packing, Launch(
-        "winograd", detail, _generate, recipe, arguments, tasks,
-        nanoseconds(stage, 3 * sizes.depth, cpu), scratch_bytes,
+        "winograd", detail, _generate, recipe, arguments,
+        cut.tasks, nanoseconds(stage, 3 * sizes.depth, cpu), cut.scratch_bytes,
         description.shares_bytes([write.name for write in stage.maths.writes]),
+        smaller_teams=smaller_teams(cpu, lambda team: _cut(planes, tiling, team)[1]),
     )  # fmt: skip

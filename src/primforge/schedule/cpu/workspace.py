@@ -51,6 +51,8 @@ class OuterRecipe(NamedTuple):
     fetches_left: bool = False
     """Each strip asks for the next: rows that are read in turns mislead the hardware."""
     on_matrix_unit: bool = False
+    turn_bytes: int = 0
+    """Of the right side in each turn, if a lone strip may fetch it from several pages at once."""
 
 
 class Workspace:

@@ -57,7 +57,6 @@ def _row(
     )
 
 
-# It has run only under emulation, so it is used only where a ceiling names it.
 _AMX = _row(
     "AVX512_CORE_AMX AVX512_CORE_AMX_FP16 AVX10_1_512_AMX AVX10_1_512_AMX_FP16 AVX10_2_AMX_2 "
     "AVX10_2_512_AMX_2",
@@ -115,7 +114,10 @@ def _rows_of_this_processor() -> tuple[InstructionSet, ...]:
 
 def supported(ceiling: str | None = None) -> tuple[InstructionSet, ...]:
     """The rows that this process may run, best first, with its caches and cores filled in."""
-    wants_tiles = (ceiling or settings.max_cpu_isa()) in _AMX.ceilings
+    # Asking for the matrix unit changes the process, so a lower ceiling prevents that too.
+    ceiling = ceiling or settings.max_cpu_isa()
+    lower = (row for row in INSTRUCTION_SETS[1:] if row.architecture == _AMX.architecture)
+    wants_tiles = not any(ceiling in row.ceilings for row in lower)
     return tuple(
         row
         for row in _rows_of_this_processor()
@@ -131,6 +133,7 @@ def _on_this_machine(row: InstructionSet, present: Collection[str]) -> Capabilit
     return replace(
         capabilities,
         expands_bytes="avx512vnni" in row.features and "avx512vbmi2" in present,
+        reads_pages_in_turns="amx-tile" in present,
         streaming_bytes=32 if is_zen else 0,
         level1_bytes=system.cache_bytes(1) or capabilities.level1_bytes,
         level2_bytes=system.cache_bytes(2) or capabilities.level2_bytes,

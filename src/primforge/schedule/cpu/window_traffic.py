@@ -1,0 +1,82 @@
+"""How much memory a window kernel moves, and the rules for what it asks for ahead."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+
+from primforge.ir.stage import operand_names
+from primforge.schedule.blocks import ceiling
+from primforge.schedule.cpu import prefetching
+from primforge.schedule.cpu.vectors import CACHE_LINE
+from primforge.schedule.cpu.window_blocks import BlockRecipe
+from primforge.schedule.cpu.window_planes import Block, Planes
+from primforge.schedule.cpu.window_strips import WindowRecipe
+from primforge.schedule.cpu.window_weights import Tiling
+from primforge.schedule.windows import most_taps, stored
+
+BEYOND_THE_CACHES = 12 << 20
+_SLIDING_DISTANCE = 8192
+
+
+class Traffic:
+    def __init__(self, planes: Planes, tiling: Tiling, columns: int, depth: int) -> None:
+        """A group of tasks has so many columns, each with a sum so deep."""
+        self.planes, self.stage, self.tiling = planes, planes.stage, tiling
+        stage, right = planes.stage, planes.stage.maths.right
+        self.number_bytes = stored(stage, right).dtype.bits // 8 if operand_names(right) else 1
+        """Of one weight."""
+        self.weights = columns * depth * self.number_bytes
+        """Of one group, in bytes as the next two are."""
+        self.source, self.result = (
+            each.dtype.bytes_for(each.layout.span()[1])
+            for each in (stored(stage, stage.maths.left), stage.accesses[planes.names[0]])
+        )
+        self.is_streamed = self.source + self.result > BEYOND_THE_CACHES and not planes.is_staged
+        self.fetches_weights = self.weights > planes.cpu.level2_bytes // 2 and not stage.flipped
+
+    def fetches_source(self) -> bool:
+        """Whether a strip meets too few panels to hide a miss."""
+        sizes = self.planes.sizes
+        is_narrow = math.prod(sizes.taps) == 1 and sizes.columns <= min(128, sizes.depth)
+        return is_narrow and not self.planes.is_staged
+
+    def in_rows(self, blocks: BlockRecipe) -> tuple[str, ...]:
+        axes, names = self.stage.axes, () if blocks.finishing else self.planes.finished
+        return prefetching.in_rows(blocks.patterns, names, axes.result[-1], axes.column)
+
+    def of_weights(self, pace: int, fetched: float) -> dict[Hashable, int]:
+        """The bytes to fetch in each turn, and the last place to start if a block fetches so many.
+
+        Fetching from a page that is not mapped is slow each time, so it keeps within the weights.
+        """
+        whole = self.planes.sizes.groups * self.weights
+        return {
+            "prefetch_pace": pace,
+            "last_prefetch": max(0, whole - int(fetched)),
+            "has_distant_result": self.result > self.planes.cpu.level2_bytes,
+        }
+
+    def of_strips(self, recipe: WindowRecipe, block: Block, passed: int) -> dict[Hashable, int]:
+        """A strip passes over so many weights."""
+        stage, sizes = self.stage, self.planes.sizes
+        strips = ceiling(block.pixels, recipe.height) * math.prod(most_taps(stage))
+        share = strips / math.prod(sizes.taps)
+        turn = self.tiling.width * self.tiling.steps * recipe.unroll * self.number_bytes
+        # Strips at the edges skip taps, so there is a margin.
+        pace = min(round(turn / max(0.75 * share, 1)), CACHE_LINE)
+        pixel = stored(stage, stage.maths.left).layout.dimensions[stage.axes.source[-1]].stride
+        return {
+            **self.of_weights(pace, pace * share * passed * self.number_bytes / turn),
+            "next_strip": recipe.height * stage.windows[-1].stride * pixel,
+        }
+
+    def of_sliding(self) -> dict[Hashable, int]:
+        """How many bytes in advance a sliding window asks for its source and its result."""
+        # Pooling with a stride then reads in order, which the hardware follows better unaided.
+        in_order = self.stage.windows[-1].stride > 1 and not operand_names(self.stage.maths.right)
+        distance = _SLIDING_DISTANCE * (self.is_streamed and not in_order)
+        return {
+            "source_ahead": distance,
+            "result_ahead": distance * (2 * self.result > self.source),
+        }
