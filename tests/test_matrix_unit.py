@@ -60,6 +60,20 @@ def test_results_are_right_and_stay_in_bounds(name):
         assert seen & {"matrix_unit_product", "matrix_unit_windows"}
 
 
+@needs_the_rest_of_the_row
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((1, 64, 9, 9), 64, 3, strides=1000, padding=1),
+        Layer((1, 64, 9, 9), 64, 3, 16, 600, 36),
+    ],
+    ids=["windows", "taps"],
+)
+def test_what_lies_far_apart_is_left_to_the_vectors(layer):
+    seen = check_guarded(layer.call(numbers=NUMBERS["u8"]), CONFIGURATION, at_end=True)
+    assert "window_product" in seen
+
+
 @pytest.mark.parametrize(
     ("ceiling", "is_permitted", "chosen"),
     [

@@ -28,6 +28,7 @@ from primforge.schedule.cpu.matrix_unit import (
 from primforge.schedule.cpu.teams import quickest, smaller_teams
 from primforge.schedule.cpu.vectors import CACHE_LINE
 from primforge.schedule.cpu.window_blocks import STAGED
+from primforge.schedule.cpu.window_cuts import MOST_STAGED_BYTES
 from primforge.schedule.cpu.window_planes import Block, Planes
 from primforge.schedule.cpu.window_regions import TABLE_MARGIN
 from primforge.schedule.cpu.window_strips import RUN_WORDS, WindowRecipe
@@ -165,13 +166,18 @@ class _Fitting:
         moving = (source + weights) / CACHE_LINE * CYCLES_A_LINE
         return tiles * (steps + 1) * CYCLES_A_STEP + finishing + moving + CYCLES_A_TASK
 
+    def has_room(self, block: Block) -> bool:
+        """A plane holds what lies between the taps and between the windows too."""
+        count = self.planes.staged_strides(block, self.padded)[1]
+        return not self.planes.is_staged or count * self.size <= MOST_STAGED_BYTES
+
     def blocks(self) -> Iterator[Block]:
         planes, width, columns = self.planes, self.planes.width, self.sizes.columns
         widest = 2048 if planes.flat else 256
         shares = {even_block(columns, widest >> shift, width) for shift in range(7)}
         counts = (each << shift for shift in range(7) for each in (HEIGHT, 3 * LINES))
         whole = [planes.block(each, 0) for each in counts if each <= _MOST_PIXELS]
-        for block in dict.fromkeys(whole):
+        for block in filter(self.has_room, dict.fromkeys(whole)):
             for share in sorted(shares):
                 sums = 4 * share * block.pixels * (not planes.flat)
                 if (
@@ -221,6 +227,8 @@ def matrix_unit_windows(
     step, steps = _step(run)
     # The choice bears on the order of a sum, so the number of cores has no say in it.
     costs = fitting.costs(runs * steps)
+    if not costs:
+        return Declined("the windows or their taps lie too far apart for a plane")
     cycles = min(map(math.prod, costs.values()))
     products = math.prod(most_taps(stage)) * fitting.padded / dot.steps
     if cycles > convolutions.nanoseconds(stage, products, cpu) * _CYCLES_A_NANOSECOND:

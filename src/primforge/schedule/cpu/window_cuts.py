@@ -14,7 +14,7 @@ from primforge.schedule.cpu.window_planes import Block, Planes
 from primforge.schedule.cpu.window_weights import Tiling
 
 _FEWEST_PIXELS, _MOST_PIXELS = 96, 1024
-_MOST_STAGED_BYTES = 8 << 20
+MOST_STAGED_BYTES = 8 << 20
 _SHORTEST_LINE = 7
 _PIXELS_A_REGION = 3
 """What the short strips at its ends cost."""
@@ -32,7 +32,7 @@ def _within_memory(planes: Planes, block: Block, channels: int) -> Block:
     def staged(each: Block) -> int:
         return planes.staged_type.bytes_for(each.images * math.prod(planes.reach(each)) * channels)
 
-    most, pixels = max(_MOST_STAGED_BYTES, 2 * staged(planes.block(1, block.columns))), block.pixels
+    most, pixels = max(MOST_STAGED_BYTES, 2 * staged(planes.block(1, block.columns))), block.pixels
     while planes.is_staged and staged(block) > most:
         pixels //= 2
         block = planes.block(pixels, block.columns)
