@@ -76,7 +76,7 @@ SUITES = {
     "f32": Suite(PROMPTS, torch.float32),
     "f32-opencl": Suite(PROMPTS, torch.float32, "opencl", goal=0.4),
     "backward-bf16": Suite(PROMPTS, torch.bfloat16, goal=0.95, backward=True),
-    "backward-f32": Suite(PROMPTS, torch.float32, backward=True),
+    "backward-f32": Suite(PROMPTS, torch.float32, goal=0.95, backward=True),
     "decoding-bf16": Suite(DECODING, torch.bfloat16, has_lengths=True),
     "decoding-f32": Suite(DECODING, torch.float32, has_lengths=True),
 }
