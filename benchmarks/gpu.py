@@ -143,6 +143,7 @@ def main() -> int:
         )
         mean, worst, share = statistics.geometric_mean(ratios), min(ratios), statistics.mean(shares)
         figures = f"mean {mean:.2f}, worst {worst:.2f}" + f", {share:.0%} of a copy" * bool(share)
+        figures += "" if suite.mean or suite.worst else " (it has no goal)"
         verdicts[name] = (
             mean >= suite.mean and worst >= suite.worst and share >= suite.share,
             figures,
