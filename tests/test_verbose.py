@@ -257,5 +257,6 @@ def test_a_graph_logs_each_kernel(capsys):
     check_log_of_a_graph("cpu", capsys)
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_a_graph_on_a_device_logs_each_kernel(device, capsys):
     check_log_of_a_graph(device, capsys)
