@@ -55,7 +55,7 @@ def _as_described(description: LibraryProduct, gpu: GpuCapabilities) -> LibraryP
     return description
 
 
-def _plain_name(side: Expr) -> str | None:
+def plain_name(side: Expr) -> str | None:
     side = side.arguments[0] if side.operation == "cast" else side
     return side.attribute if side.operation == "operand" else None
 
@@ -76,7 +76,7 @@ def _linear_epilogue(value: Expr, total: Expr) -> _Epilogue | None:
     added = [] if value.operation == "multiply" else [others.pop()]
     if others and others[0].operation == "multiply":
         others = list(others[0].arguments)
-    names = [name for name in map(_plain_name, (*others, *added)) if name]
+    names = [name for name in map(plain_name, (*others, *added)) if name]
     if first is not total or len(names) < len(others) + len(added):
         return None
     return _Epilogue(names[: len(others)], names[-1] if added else None)
@@ -334,7 +334,7 @@ def library_product(
         product = product.transposed()
     maths, accesses = product.maths, product.stage.accesses
     rows, columns, depth = product.axes[-3:]
-    left, right = _plain_name(maths.left), _plain_name(maths.right)
+    left, right = plain_name(maths.left), plain_name(maths.right)
     if left is None or right is None:
         return Declined("the sides are not plain numbers")
     other, dtype = accesses[left].dtype, accesses[right].dtype

@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from primforge.core.dtypes import BF16, F16, F32, S8, S32, DType
 from primforge.core.layout import Arrangement, Dimension, Layout
-from primforge.ir.expr import Expr, greater
+from primforge.ir.expr import greater
 from primforge.ir.launch import Declined, Launch, Schedule
 from primforge.ir.library_graph import Trial
 from primforge.ir.stage import Access, Fold, Packable, Window, WindowProduct, Write, operand
 from primforge.schedule.blocks import round_up
 from primforge.schedule.gpu.frame import VECTOR_BYTES, Setting
+from primforge.schedule.gpu.library import plain_name
 from primforge.schedule.gpu.library_graphs import GraphBuilder
 from primforge.schedule.gpu.library_images import Images, channels_last, copy, corner, lies_as
 from primforge.schedule.gpu.mending import mender
@@ -60,11 +61,6 @@ class _Convolution(NamedTuple):
     """By the method's names for them."""
     roles: tuple[str, str, str]
     """Which of "source", "weights" and "result" the two sides are, and then what is computed."""
-
-
-def _plain_name(side: Expr) -> str | None:
-    side = side.arguments[0] if side.operation == "cast" else side
-    return side.attribute if side.operation == "operand" else None
 
 
 def _by_input(weights: Access, groups: int) -> Access | None:
@@ -141,7 +137,7 @@ def _fusible(stage: WindowProduct) -> list[str | None] | None:
     while value is not stage.maths.total and not others:
         if value.operation == "where" and value is greater(0, value.arguments[-1]):
             value, name = value.arguments[-1], None
-        elif value.operation == "add" and (name := _plain_name(value.arguments[1])):
+        elif value.operation == "add" and (name := plain_name(value.arguments[1])):
             value = value.arguments[0]
             if stage.accesses[name].dtype not in (F32, F16, BF16):
                 return None
@@ -280,7 +276,7 @@ def library_convolution(
     if setting.library is None:
         return Declined("the engine has no library of convolutions")
     maths, accesses = stage.maths, stage.accesses
-    left, right = _plain_name(maths.left), _plain_name(maths.right)
+    left, right = plain_name(maths.left), plain_name(maths.right)
     if left is None or right is None or accesses[left].dtype is not accesses[right].dtype:
         return Declined("the sides are not plain numbers of one type")
     dtype, accumulator = accesses[left].dtype, maths.total.dtype
