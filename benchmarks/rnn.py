@@ -1,10 +1,10 @@
-"""Time recurrent networks beside PyTorch's, on the CPU.
+"""Time recurrent networks beside PyTorch's, on the CPU or with `--engine cuda`.
 
     python benchmarks/rnn.py [--threads N] [--cell lstm|gru] [--dtype f32|bf16] [--training]
 
 A ratio is PyTorch's time over ours. One layer takes as many channels as it gives. Inference is by
 a `pf.Rnn` with constant weights, unless `--function` asks for `pf.rnn`; training is both passes,
-by the functions. The exit status is 1 if a case of inference misses the goal.
+by the functions. The exit status is 1 if a case of inference on the CPU misses the goal.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 
 import torch
 
+import gpu
 import primforge as pf
 from attention import seconds
 
@@ -42,8 +43,15 @@ def sides(options, hidden, batch):
     return lambda: network(src).dst, theirs
 
 
+def times(engine, *calls):
+    if engine == "cuda":
+        return gpu.in_turns([(each, torch.cuda.synchronize) for each in calls])
+    return map(min, zip(*[[seconds(each) for each in calls] for _ in range(5)], strict=True))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--engine", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--cell", choices=CELLS, default="lstm")
     parser.add_argument("--dtype", choices=TYPES, default="f32")
@@ -55,12 +63,13 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     pf.set_num_threads(options.threads)
+    torch.set_default_device(options.engine)
+    torch.backends.cudnn.allow_tf32 = False
     ratios, tolerance = [], TYPES[options.dtype][1]
     for batch, hidden in itertools.product(options.batch, options.hidden):
         ours, theirs = sides(options, hidden, batch)
         torch.testing.assert_close(ours(), theirs(), atol=tolerance, rtol=tolerance)
-        rounds = [(seconds(ours), seconds(theirs)) for _ in range(5)]
-        own, other = map(min, zip(*rounds, strict=True))
+        own, other = times(options.engine, ours, theirs)
         ratios.append(other / own)
         print(
             f"batch {batch:3}, hidden {hidden:5}: {1e3 * own:8.2f} ms against "
@@ -68,7 +77,7 @@ def main():
             flush=True,
         )
     print(f"mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
-    return int(not options.training and min(ratios) < GOAL)
+    return int(options.engine == "cpu" and not options.training and min(ratios) < GOAL)
 
 
 if __name__ == "__main__":
