@@ -10,6 +10,7 @@ runs every Nth test, for engines and emulators that are slow.
 """
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -62,6 +63,12 @@ def pytest_collection_modifyitems(config, items):
     others = [item for number, item in enumerate(items) if number % step != first]
     config.hook.pytest_deselected(items=others)
     items[:] = items[first::step]
+
+
+def pytest_collection_finish():
+    # Full collections over the tests and the cached plans would take a twelfth of the time.
+    gc.freeze()
+    gc.set_threshold(5000, 10, 1000)
 
 
 @pytest.fixture(params=["cuda", "opencl"])
