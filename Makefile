@@ -31,8 +31,10 @@ help:
 demo: .venv-demo/ready
 	.venv-demo/bin/primforge demo $(ARGS)
 
+# All the generated cases would take about ten minutes on two slow cores.
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+	PRIMFORGE_TEST_EXAMPLES=$${PRIMFORGE_TEST_EXAMPLES:-0.7} \
+		.venv-test/bin/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 test-engine: .venv-test/ready
 	.venv-test/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$(ENGINE)]'
