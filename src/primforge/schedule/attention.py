@@ -129,8 +129,8 @@ def in_parts(stage: Attention, parts: int, schedule: Schedule) -> tuple[Attentio
     passes = (
         (Reduce("max_of_numbers", peak, largest),),
         (
-            Reduce("sum", weight, total),
             Reduce("sum", weight * operand("part means", dtype), weighted),
+            Reduce("sum", weight, total),
         ),
     )
     known = {maths.mean: weighted * reciprocal_of(total)}

@@ -100,7 +100,7 @@ def problems_of(stage: Fold) -> list[Problem]:
     names = names_used(stage.maths)
     layouts = [stage.accesses[name].layout for name in names]
     guide = 0  # A map follows its result. A reduction follows the largest thing that it reads.
-    if stage.maths.passes and (read := operand_names(stage.maths.passes[0][0].value)):
+    if read := [name for first, *_ in stage.maths.passes for name in operand_names(first.value)]:
         guide = max(map(names.index, read), key=lambda each: _distinct_elements(layouts[each]))
     nests = nests_of(stage.shape, layouts, stage.reduced_axes, guide)
     return [Problem(stage, names, nest, guide) for nest in nests]
