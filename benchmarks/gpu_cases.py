@@ -184,8 +184,9 @@ def _fp8(sizes: tuple[int, int, int], by_line: bool) -> Case:
     )
     rival = partial(torch._scaled_mm, x, weights.T, first, second, out_dtype=torch.bfloat16)
     create = partial(
-        pf.Matmul, weights=weights.T, src_scale=first, weights_scale=second, dtype="bf16"
-    )
+        pf.Matmul, weights=weights.T, src_scale=first, weights_scale=second, dtype="bf16",
+        fpmath="tf32",  # It permits the rough sums of fp8's tensor cores, which PyTorch uses too.
+    )  # fmt: skip
     label = _label(sizes, "scales by line" if by_line else "one scale a side")
     return Case(label, create, [x], rival, _TOLERANCES["bf16"], 2 * rows * depth * columns)
 

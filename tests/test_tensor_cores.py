@@ -85,15 +85,15 @@ def test_fp8(cuda, sizes, scales, source, stored, result):
     product(
         "library_product", sample((rows, depth), source), sample((depth, columns), stored),
         sample((columns,), result), src_scale=first, weights_scale=second, dtype=result,
-        fpmath="tf32" if result == "f32" else "strict",
+        fpmath="tf32",
     )  # fmt: skip
 
 
 @pytest.mark.parametrize(("rows", "kernel"), [(40, "tensor_decoding"), (600, "library_product")])
-def test_fp8_into_f32_keeps_every_digit(cuda, rows, kernel):
-    product(
-        kernel, sample((rows, 256), "f8_e4m3", "normal"), sample((256, 512), "f8_e4m3", "normal")
-    )
+@pytest.mark.parametrize("result", ["f32", "bf16"])
+def test_strict_fp8_keeps_every_digit(cuda, rows, kernel, result):
+    sides = (sample(shape, "f8_e4m3", "normal") for shape in ((rows, 256), (256, 512)))
+    assert 'fpmath is "strict"' in product(kernel, *sides, dtype=result).explain()
 
 
 @pytest.mark.parametrize("source", ["s4", "u4"])

@@ -342,9 +342,8 @@ def library_product(
         return Declined("the sides are not of one type")
     if _ACCUMULATORS.get(dtype) is not maths.total.dtype:
         return Declined(f"the library does not sum {dtype} in {maths.total.dtype}")
-    is_wide = any(accesses[each.name].dtype.bits > 16 for each in maths.writes)
-    if dtype in _FP8 and is_wide and not maths.may_use_tf32:
-        return Declined("its fp8 sums are too rough for this result, unless fpmath permits that")
+    if dtype in _FP8 and not maths.may_use_tf32:
+        return Declined('its fp8 sums have fewer digits than f32, and fpmath is "strict"')
     if product.matrices * rows.extent * columns.extent * depth.extent < _FEWEST_PRODUCTS:
         return Declined("the product is small, and our own kernel starts sooner")
     for finish in (_Planner.in_one_pass, _Planner.with_epilogue):
