@@ -15,8 +15,10 @@ import pytest
 
 import primforge as pf
 from primforge import schedule
+from primforge.api import dispatch
 from primforge.api.operations import BACKWARD, OPERATIONS
 from primforge.bench import reference
+from primforge.schedule.gpu import strips
 from primforge.targets.cpu import instruction_sets
 from tests.support.catalogue import PRIMITIVES, dice_for
 from tests.support.compare import (
@@ -71,6 +73,7 @@ def attention(queries, keys, dtype="f32", **more):
     return Call("attention", arguments | more)
 
 
+DEPTHWISE = Layer((1, 19, 4, 5), 19, 3, padding=1, groups=19).call()
 # Small random problems seldom reach these kernels, or their chunks, blocks and parts.
 AWKWARD = [
     Call("reorder", {"src": Operand((37, 71)), "out": Operand((37, 71), placement=BY_COLUMNS)}),
@@ -91,7 +94,7 @@ AWKWARD = [
     compressed(5, 96, 37, "u4", 16),
     compressed(6, 136, 75, "s4", 8, source="u8"),
     Layer((1, 17, 4, 5), 19, 3, padding=1).call(),
-    Layer((1, 19, 4, 5), 19, 3, padding=1, groups=19).call(),
+    DEPTHWISE,
     attention(1, 1031, kv_lengths=Operand((1,), "s32", "counts")),
     attention(19, 101, "f16", mask=Operand((19, 101), "boolean"), causal="bottom_right"),
     *[WINOGRAD_LAYERS["ragged"].call()] * ON_CPU,
@@ -132,14 +135,10 @@ def check_weights_gradient(groups, at_end):
 def kernels_in_the_source():
     folder = Path(schedule.__file__).parent / ("cpu" if ON_CPU else "gpu")
     text = "".join(path.read_text() for path in folder.glob("*.py"))
-    names = re.findall(r'(?:Launch|_launch)\(\s*"(\w+)"(?: if [\w.]+ else "(\w+)")?', text)
-    # One is not ours, and tests/test_matrix_unit.py guards the others.
-    return {name for pair in names for name in pair} - {
-        "",
-        "library_product",
-        "matrix_unit_product",
-        "matrix_unit_windows",
-    }
+    names = re.findall(r'(?:Launch|_launch|Method)\(\s*"(\w+)"(?: if [\w.]+ else "(\w+)")?', text)
+    # tests/test_matrix_unit.py guards the first. The rest run only on CUDA, which nothing guards.
+    elsewhere = "matrix_unit_", "library_", "mend_", "tensor_"
+    return {name for pair in names for name in pair if name and not name.startswith(elsewhere)}
 
 
 def test_every_primitive_has_problems():
@@ -188,11 +187,15 @@ def test_narrow_weights_that_are_the_same_in_every_column(source, stored):
 
 
 @either_end
-def test_every_kernel_is_reached(configuration, at_end):
+def test_every_kernel_is_reached(configuration, at_end, monkeypatch):
     seen = set().union(*(check_guarded(call, configuration, at_end) for call in AWKWARD))
     for side, columns in [("src", 1), ("src", 19), ("src", 149), ("weights", 5)]:
         seen |= check_sparse(side, columns, at_end)
     seen |= check_weights_gradient(1, at_end) | check_weights_gradient(19, at_end)
+    if not ON_CPU:  # Work that is large enough for strips would take Oclgrind minutes.
+        monkeypatch.setattr(strips, "_FEWEST_PRODUCTS", 1)
+        dispatch.reset()
+        seen |= check_guarded(DEPTHWISE, configuration, at_end) | check_weights_gradient(19, at_end)
     assert configuration.schedules == "general" or seen == kernels_in_the_source()
 
 
